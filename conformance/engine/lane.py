@@ -150,6 +150,7 @@ class Lane(ExitStack):
             shared_area=self._area / "shared",
             private=private,
             shared_private=self._home,
+            temporary=self._env["TMPDIR"],
             gateway=self._gateway.address if self._gateway else None,
         )
 

@@ -16,4 +16,5 @@ class Place:
     shared_area: Location  # the same for all checks of this process, one after another
     private: str  # a local folder that the target never sees
     shared_private: str
+    temporary: str  # the TMPDIR that the suite made; the target may have pointed Python elsewhere
     gateway: str | None = None  # the address of the S3 proxy's controls

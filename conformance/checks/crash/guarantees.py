@@ -1,7 +1,5 @@
 """Overwrites that are interrupted, and power loss."""
 
-import tempfile
-
 from conformance.checks.crash.interrupted import returned_means_whole
 from conformance.checks.registry import check
 from conformance.findings import Violation, raise_worst
@@ -61,7 +59,7 @@ def power_losses(subject: Subject, scene: Scene) -> tuple[list[str], list[tuple[
         steps = traced.steps[: traced.returned]
         return [step.operation for step in steps if not step.torn], traced.power_losses
     subject.ranks(scene.world, scene.saving(subject))
-    Folder(tempfile.gettempdir()).restore({})
+    Folder(subject.place.temporary).restore({})
     return [], [("the client's memory and temporary files are gone", scene.snapshot(subject))]
 
 

@@ -1,7 +1,6 @@
 """How a backend uses keys, ranges, parts and listings."""
 
 import os
-import tempfile
 from dataclasses import replace
 
 import torch
@@ -172,7 +171,7 @@ def stays_in_location(subject: Subject) -> None:
     left = Folder(here).snapshot()
     strays = [*files(left), *(name for name in left if name.startswith("s3:"))]
     require(not strays, f"The save left {strays[:3]} in the current folder.")
-    Folder(tempfile.gettempdir()).restore({})
+    Folder(subject.place.temporary).restore({})
     with after("The saver's temporary folder was emptied, as if on another host."):
         subject.must_load(state, at)
     subject.trial("local disk")

@@ -69,7 +69,8 @@ runs:
           <rect width="150" height="20" rx="3" fill="#9f9f9f"/>
           <text x="75" y="14" fill="#fff" text-anchor="middle">DCP conformance: error</text></svg>' \
           > "$home/report/badge.svg"
-        echo 'The suite could not be started. The log of the job says why.' > "$home/report/summary.md"
+        printf '## DCP conformance: error\n\nThe suite could not be started. The log of the job says why.\n' \
+          > "$home/report/summary.md"
         echo "home=$home" >> "$GITHUB_OUTPUT"
         if [[ -z $(ls -A) ]]; then echo 'empty-workspace=true' >> "$GITHUB_OUTPUT"; fi
 

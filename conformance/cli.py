@@ -7,17 +7,26 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from conformance.errors import HarnessError, UsageError
+from conformance.masking import masked, remember, secrets_in
 from conformance.options import OPTIONS
+from conformance.report.text import inert
 from conformance.targets import BUILT_IN
 
 WRONG_USAGE, ERROR = 2, 3
 _TARGET = f"module:attribute, file.py:attribute, or one of {', '.join(BUILT_IN)}"
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise UsageError(message)
+
+
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
+    top = _Parser(
         prog="dcp-conformance",
         description="Check a torch.distributed.checkpoint storage backend.",
         epilog="Exit status: 0 conformant or partial, 1 failing, 2 wrong usage, 3 error.",
@@ -59,10 +68,17 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
-    module, _, function = arguments.function.partition(":")
+    words = sys.argv[1:] if argv is None else list(argv)
+    for word in words:  # argparse repeats what it does not understand
+        remember(
+            secrets_in(*word.removeprefix("--writer-arg=").partition("=")[::2])
+            if "=" in word
+            else ()
+        )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        arguments = _parsed(words)
+        module, _, function = arguments.function.partition(":")
         command = getattr(importlib.import_module(f"conformance.commands.{module}"), function)
         status: int = command(arguments)
         sys.stdout.flush()
@@ -80,6 +96,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _parsed(words: list[str]) -> argparse.Namespace:
+    try:
+        return parser().parse_args(words)
+    except UsageError as error:
+        from conformance.report.files import Destinations
+
+        lenient = _Parser(add_help=False, allow_abbrev=False)
+        for option in ("--json", "--report-dir"):
+            lenient.add_argument(option, nargs="?")
+        named = lenient.parse_known_args(words)[0]
+        Destinations(named.json, named.report_dir).retire(str(error))
+        raise
+
+
 def _fail(message: str, status: int) -> int:
-    print(f"dcp-conformance: error: {message}", file=sys.stderr)
+    print(f"dcp-conformance: error: {inert(masked(message))}", file=sys.stderr)
     return status

@@ -1,21 +1,40 @@
 """Errors that end a run before it has a verdict."""
 
 import difflib
+import os
 from collections.abc import Collection, Iterable
 
+from conformance.masking import masked, shortened
 
-class UsageError(ValueError):
+
+class _Masked(Exception):
+    def __str__(self) -> str:
+        return masked(super().__str__())
+
+
+class UsageError(_Masked, ValueError):
     """The request cannot be run as given. The message names the cause and the remedy."""
 
 
-class HarnessError(Exception):
-    """The suite's own machinery failed; this says nothing about the target."""
+class HarnessError(_Masked):
+    """The machine or the suite itself failed; this says nothing about the target."""
 
 
 def require_known(what: str, given: Iterable[str], known: Collection[str], hint: str = "") -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
+            close = difflib.get_close_matches(str(name)[:100], known, n=1)
             guess = f" Did you mean {close[0]!r}?" if close else ""
             hint = hint or f"Choose from: {', '.join(sorted(known)) or 'none'}."
-            raise UsageError(f"Unknown {what} {name!r}.{guess} {hint}")
+            raise UsageError(f"Unknown {what} {shortened(repr(name), 100)}.{guess} {hint}")
+
+
+def read_at_most(path: str | os.PathLike[str], mebibytes: int, what: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read((mebibytes << 20) + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    if len(data) > mebibytes << 20:
+        raise UsageError(f"{path} is over {mebibytes} MiB, the limit for a {what}.")
+    return data

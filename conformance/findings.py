@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from conformance.masking import shortened
 from conformance.results import Outcome
 
 _MESSAGE_LIMIT = 500
@@ -83,7 +84,7 @@ def describe(error: BaseException) -> str:
     """One line for an exception."""
     cause = root_cause(error)
     text = " ".join("".join(traceback.format_exception_only(type(cause), cause)).split())
-    return text if len(text) <= _MESSAGE_LIMIT else text[:_MESSAGE_LIMIT] + "..."
+    return shortened(text, _MESSAGE_LIMIT)
 
 
 def raised(outcome: Outcome, what: str, error: BaseException) -> Violation:

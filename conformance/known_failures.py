@@ -1,48 +1,29 @@
 """The known-failures file: a check id a line, each with an optional `# reason`."""
 
-import codecs
-from pathlib import Path
+from conformance.errors import UsageError, read_at_most
+from conformance.masking import shortened
 
-from conformance.errors import UsageError
-
+LARGEST_MIB = 1
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_known_failures(path: str) -> dict[str, str]:
-    try:
-        text = _decode(Path(path).read_bytes())
-    except OSError as error:
-        raise UsageError(f"Cannot read the known-failures file {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not a text file. Save it as UTF-8.") from None
+    from charset_normalizer import from_bytes
+
+    data = read_at_most(path, LARGEST_MIB, "known-failures file")
+    # No threshold: ids and reasons need not look like prose.
+    if (text := from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf")).best()) is None:
+        raise UsageError(f"{path} is not a text file. Save it as UTF-8.")
     listed = {}
-    for number, line in enumerate(text.translate(_INVISIBLE).splitlines(), start=1):
+    for number, line in enumerate(str(text).translate(_INVISIBLE).splitlines(), start=1):
         entry, _, reason = line.partition("#")
         words = entry.split()
         if len(words) > 1:
             raise UsageError(
-                f"{path}, line {number}: expected one check id, found {entry.strip()!r}."
-                " Put a # before the reason."
+                f"{path}, line {number}: expected one check id, found"
+                f" {shortened(entry.strip(), 100)!r}. Put a # before the reason."
             )
         if words:
             listed[words[0]] = reason.strip()
     return listed
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data:  # UTF-16 without a mark: ids are ASCII, so every other byte is zero
-        little = data[1::2].count(0) >= data[::2].count(0)
-        return data.decode("utf-16-le" if little else "utf-16-be")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # only a reason can be affected

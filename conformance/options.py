@@ -1,12 +1,14 @@
 """The options of a run, shared by the command line and the pytest plugin."""
 
 import ast
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable
 from typing import Any
 
 from conformance.adapter import MEDIA
 from conformance.errors import UsageError
 from conformance.known_failures import read_known_failures
+from conformance.masking import MASK, remember, secrets_in
 from conformance.settings import DEFAULT_TIMEOUT, PROFILES, Settings, TargetName
 from conformance.targets import require_well_formed
 
@@ -47,7 +49,14 @@ OPTIONS: dict[str, dict[str, Any]] = {
 def target_name(target: str | None, get: Callable[[str], Any]) -> TargetName:
     """`get` gives an option's value by its name in OPTIONS."""
     naming = ("writer", "reader", "medium", "writer-arg", "reader-arg")
-    given = [option for option in naming if get(option)]
+    given = [option for option in naming if get(option) is not None]
+    for what, value in (
+        ("The target", target),
+        ("--writer", get("writer")),
+        ("--reader", get("reader")),
+    ):
+        if value is not None and not value.strip():
+            raise UsageError(f"{what} is empty. If it comes from a variable, that is not set.")
     if not given:
         name = TargetName(target or "filesystem")
         require_well_formed(name)
@@ -59,14 +68,14 @@ def target_name(target: str | None, get: Callable[[str], Any]) -> TargetName:
             raise UsageError(f"--{option} is missing: name both classes, as module:attribute.")
     words: list[str] = []
     for option in given:
-        values = get(option) if option.endswith("-arg") else [get(option)]
+        values = map(_shown, get(option)) if option.endswith("-arg") else [get(option)]
         words += [word for value in values for word in (f"--{option}", value)]
     return TargetName(
         writer=get("writer"),
         reader=get("reader"),
         medium=get("medium"),
-        writer_args=_arguments("writer", get("writer-arg") or ()),
-        reader_args=_arguments("reader", get("reader-arg") or ()),
+        writer_args=dict(map(_argument, get("writer-arg") or ())),
+        reader_args=dict(map(_argument, get("reader-arg") or ())),
         words=tuple(words),
     )
 
@@ -87,14 +96,20 @@ def settings(get: Callable[[str], Any]) -> Settings:
     )
 
 
-def _arguments(role: str, pairs: Sequence[str]) -> dict[str, Any]:
-    arguments = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not equals or not key.isidentifier():
-            raise UsageError(f"--{role}-arg {pair!r} must have the form NAME=VALUE.")
-        try:
-            arguments[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-        except (ValueError, SyntaxError, TypeError):
-            arguments[key] = text
-    return arguments
+def _argument(pair: str) -> tuple[str, Any]:
+    key, equals, text = pair.partition("=")
+    if not equals or not key.isidentifier():  # it is not repeated, since it may be a bare secret
+        raise UsageError("--writer-arg and --reader-arg must have the form NAME=VALUE.")
+    try:
+        value = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError, TypeError):
+        value = text
+    remember(secrets_in(key, value))
+    # A backend runs in a copy of the project, which has nothing above it.
+    climbs = isinstance(value, str) and value.startswith("../") and os.path.exists(value)
+    return key, os.path.abspath(value) if climbs else value
+
+
+def _shown(pair: str) -> str:
+    key, value = _argument(pair)
+    return f"{key}={MASK}" if any(secrets_in(key, value)) else pair

@@ -16,9 +16,10 @@ from conformance import options
 from conformance.engine.lane import Lane
 from conformance.engine.session import Briefing, Session, ask_for_briefing
 from conformance.errors import HarnessError, UsageError
+from conformance.masking import masked
 from conformance.pytest_suite import as_parameter
 from conformance.report.files import Destinations
-from conformance.report.text import conclusion
+from conformance.report.text import conclusion, inert
 from conformance.results import CheckInfo, CheckResult, Status
 
 SUITE = Path(__file__).with_name("test_suite.py")
@@ -62,7 +63,7 @@ class Recorder:
             self.session.prepare()
         except (UsageError, HarnessError) as error:
             self.error = error
-            pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
+            pytest.exit(inert(str(error)), pytest.ExitCode.USAGE_ERROR)
         session.config.stash[_LANE] = self.session.lane
         self.on_ready()
         return (yield)
@@ -74,7 +75,9 @@ class Recorder:
             for check in self.session.checks:
                 if f"test_conformance[{check.id}]" in report.nodeid:
                     text = str(getattr(report.longrepr, "reprcrash", report.longreprtext))
-                    self._add(CheckResult(check.id, check.level, Status.ERROR, message=text))
+                    self._add(
+                        CheckResult(check.id, check.level, Status.ERROR, message=masked(text))
+                    )
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -121,7 +124,10 @@ def pytest_configure(config: pytest.Config) -> None:
     def get(name: str) -> Any:
         return config.getoption(f"--dcp-{name}")
 
-    if config.args_source is not pytest.Config.ArgsSource.ARGS and (get("target") or get("writer")):
+    if config.args_source is not pytest.Config.ArgsSource.ARGS and {
+        get("target"),
+        get("writer"),
+    } != {None}:
         config.args = [str(SUITE)]
     if hasattr(config, "workerinput") or _RECORDER in config.stash or config.option.help:
         return
@@ -132,11 +138,11 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     try:
         destinations = Destinations(get("json"), get("report-dir"))
+        destinations.prepare()
         session = Session(options.target_name(get("target"), get), options.settings(get))
         config.add_cleanup(session.close)
-        destinations.prepare()
     except (UsageError, HarnessError) as error:
-        raise pytest.UsageError(str(error)) from None
+        raise pytest.UsageError(inert(str(error))) from None
     recorder = Recorder(session)
     config.pluginmanager.register(recorder)
     config.pluginmanager.register(_Epilogue(recorder, destinations))

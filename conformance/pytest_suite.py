@@ -62,6 +62,7 @@ def conformance_tests(
 def _open(request: "pytest.FixtureRequest", settings: Settings) -> "Session | str":
     """Workers find the target again by importing the test module. A text is an error."""
     from conformance.engine.session import Session
+    from conformance.report.text import inert
 
     owner = f"{request.cls.__qualname__}." if request.cls else ""
     name = TargetName(f"{request.path}:{owner}{request.node.originalname}")
@@ -70,7 +71,7 @@ def _open(request: "pytest.FixtureRequest", settings: Settings) -> "Session | st
         request.config.add_cleanup(session.close)
         session.prepare()
     except (UsageError, HarnessError) as error:
-        return str(error)
+        return inert(str(error))
     return session
 
 
@@ -85,12 +86,12 @@ def settle(result: "CheckResult") -> None:
     """End the pytest item in the way that fits the check's status."""
     import pytest
 
-    from conformance.report.text import explanation, headline
+    from conformance.report.text import explanation, headline, inert
     from conformance.results import Status
 
     if result.status in (Status.FAIL, Status.ERROR):
         pytest.fail(explanation(result), pytrace=False)
     if result.status in (Status.KNOWN_FAILURE, Status.ABSENT, Status.UPSTREAM):
-        pytest.xfail(f"{headline(result)}: {result.message}")
+        pytest.xfail(inert(f"{headline(result)}: {result.message}"))
     if result.status is not Status.PASS:
-        pytest.skip(f"{result.status}: {result.message}")
+        pytest.skip(inert(f"{result.status}: {result.message}"))

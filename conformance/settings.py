@@ -25,6 +25,7 @@ class TargetName:
     writer_args: Mapping[str, Any] = field(default_factory=dict)
     reader_args: Mapping[str, Any] = field(default_factory=dict)
     words: tuple[str, ...] = ()  # how the command line spells it, if not as `target` alone
+    folder: str = field(default_factory=os.getcwd)  # the user's project, where names are looked up
 
     def __str__(self) -> str:
         return self.target or f"{self.writer}"
@@ -57,7 +58,10 @@ class Settings:
 
     def command(self, name: TargetName, only: str | None = None) -> str:
         """The command line that repeats this run, or one check of it."""
-        words = ["dcp-conformance", "run", *(name.words or [str(name)])]
+        return shlex.join(["dcp-conformance", "run", *self.words(name, only)])
+
+    def words(self, name: TargetName, only: str | None = None) -> list[str]:
+        words = [*(name.words or [str(name)])]
         for option, values in {
             "--only": [only] if only else self.only,
             "--claim": self.claims,
@@ -70,4 +74,4 @@ class Settings:
             "--seed": [str(self.seed)],
         }.items():
             words += [word for value in values for word in (option, value)]
-        return shlex.join(words)
+        return words

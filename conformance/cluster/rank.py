@@ -5,7 +5,7 @@ import re
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,15 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from conformance import scratch
 from conformance.cluster import jobs
 from conformance.engine.grading import Evidence
 from conformance.engine.host import Host
 from conformance.engine.lane import Lane, describe
 from conformance.errors import HarnessError, UsageError
 from conformance.findings import NotRun, Violation
+from conformance.masking import remember
 from conformance.results import CheckInfo, CheckResult, Outcome
-from conformance.rigs import daemons
 from conformance.settings import Settings, TargetName
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ class Rank(ExitStack):
         if on_s3:
             together(host.start_s3)
             assert host.site.endpoint is not None
+            remember(filter(None, host.site.endpoint.keys))
             endpoint = replace(host.site.endpoint, prefix=gathered(host.site.endpoint.prefix)[0])
             site, area = replace(site, endpoint=endpoint), "cluster"
         else:
@@ -92,8 +94,9 @@ class Rank(ExitStack):
 
         def sign() -> None:
             try:
+                with suppress(FileExistsError):  # rank 0 made it, and this rank sees that
+                    self.callback(scratch.make(*os.path.split(os.path.dirname(area))).remove)
                 os.makedirs(area, exist_ok=True)
-                self.callback(daemons.remove_tree, os.path.dirname(area))
                 Path(area, f"rank{rank}").touch()
             except OSError as error:
                 raise UsageError(f"Cannot write to {area}: {error.strerror}.") from None
@@ -133,8 +136,6 @@ class Rank(ExitStack):
         job = partial(jobs.throughput, seat=self._seat, mebibytes=mebibytes, direct=direct)
         evidence = self._everywhere(job, memory=5 * mebibytes << 20)
         problem = f"Measuring throughput failed. {evidence.finding}" if evidence.finding else ""
-        for key in filter(None, endpoint.keys if endpoint else ()):
-            problem = problem.replace(key, "REDACTED")
         return evidence.value or {}, problem
 
     def _everywhere(self, job: Callable[..., Any], memory: int = 0) -> Evidence:

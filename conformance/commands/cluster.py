@@ -13,6 +13,7 @@ from typing import Any
 from conformance import options
 from conformance.engine.summary import summarise
 from conformance.errors import UsageError
+from conformance.masking import masked
 from conformance.report.files import Destinations
 from conformance.report.terminal import Terminal
 from conformance.rigs.s3.endpoint import require_usable
@@ -27,6 +28,9 @@ def cluster(arguments: argparse.Namespace) -> int:
             return arguments.root if on_s3 else "moto"
         return None if name == "root" and on_s3 else getattr(arguments, name.replace("-", "_"))
 
+    destinations = Destinations(get("json"), get("report-dir"))
+    if os.environ.get("RANK", "0") == "0":
+        destinations.retire("The run could not start. Its output says why.")
     if arguments.root is None:
         raise UsageError("--root is missing: name the shared folder, or the S3 URL, to check.")
     if arguments.size < 1:
@@ -39,7 +43,7 @@ def cluster(arguments: argparse.Namespace) -> int:
             "`cluster` needs two ranks or more. Start it on every host with: torchrun --nnodes N"
             " --nproc-per-node M ... -m conformance cluster TARGET --root PATH"
         )
-    return _run(name, settings, arguments.size, Destinations(get("json"), get("report-dir")))
+    return _run(name, settings, arguments.size, destinations)
 
 
 def _run(name: TargetName, settings: Settings, size: int, destinations: Destinations) -> int:
@@ -64,7 +68,7 @@ def _run(name: TargetName, settings: Settings, size: int, destinations: Destinat
         rates, problem = rank.throughput(size)
         dist.barrier()
     launch = f"torchrun --nnodes {environment['hosts']} --nproc-per-node"
-    launch += f" {os.environ.get('LOCAL_WORLD_SIZE', 1)} -m conformance {shlex.join(sys.argv[1:])}"
+    launch += f" {os.environ.get('LOCAL_WORLD_SIZE', 1)} -m conformance {masked(shlex.join(sys.argv[1:]))}"
     report = summarise(
         rank.description,
         settings,

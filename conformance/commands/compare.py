@@ -8,6 +8,7 @@ from conformance.report.digest import one_line
 from conformance.report.markdown import comparison_markdown
 from conformance.report.pages import comparison_page
 from conformance.report.stored import read_report
+from conformance.report.text import inert
 
 _STYLES = {"good": "green", "bad": "bold red", "warn": "yellow", "plain": ""}
 _UNLIMITED = 100_000
@@ -33,7 +34,7 @@ def _show(comparison: Comparison) -> None:
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED, highlight=False)
 
     def text(words: str, style: str = "") -> Text:
-        encoded = one_line(words).encode(console.encoding, "backslashreplace")
+        encoded = inert(one_line(words)).encode(console.encoding, "backslashreplace")
         return Text(encoded.decode(console.encoding), style)
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -1,7 +1,6 @@
 """`repro async-cpu`: show whether this torch saves a CPU tensor as it was at the call."""
 
 import argparse
-import tempfile
 import threading
 import warnings
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
+from conformance import scratch
 from conformance.compat import ALIASING_REPORT
 from conformance.errors import HarnessError
 
@@ -40,7 +40,7 @@ def timeline(writer: type[dcp.FileSystemWriter] = dcp.FileSystemWriter) -> tuple
     weight, loaded, planner = torch.ones(3), torch.full((3,), -1.0), _Held()
     at_call = weight.tolist()
     with (
-        tempfile.TemporaryDirectory(prefix="dcp-conformance-") as folder,
+        scratch.temporary() as folder,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")

@@ -3,11 +3,14 @@
 import argparse
 import os
 import re
+import sys
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from conformance import options
 from conformance.engine.session import Session
 from conformance.errors import HarnessError, UsageError
+from conformance.report.files import Destinations
 
 if TYPE_CHECKING:
     from conformance.plugin import Recorder
@@ -19,13 +22,15 @@ def run(arguments: argparse.Namespace) -> int:
     def get(name: str) -> Any:
         return getattr(arguments, name.replace("-", "_"))
 
-    name, settings = options.target_name(arguments.target, get), options.settings(get)
-    if arguments.workers != "auto" and not arguments.workers.isdecimal():
-        raise UsageError(f"-n takes a number of workers or 'auto', not {arguments.workers!r}.")
-    with Session(name, settings) as session:
-        # These load while the fork server imports torch.
+    destinations = Destinations(get("json"), get("report-dir"))
+    with ExitStack() as stack:
+        with destinations.explaining():
+            name, settings = options.target_name(arguments.target, get), options.settings(get)
+            workers = _workers(arguments.workers, settings.only)
+            session = stack.enter_context(Session(name, settings))
+        # All of this happens while the fork server imports torch.
+        destinations.prepare()
         from conformance.plugin import Recorder
-        from conformance.report.files import Destinations
         from conformance.report.terminal import Terminal
 
         def announce() -> None:
@@ -33,11 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
             terminal.opening(session.description.name, environment, settings.profile, settings.seed)
             terminal.expect(len(session.checks))
 
-        destinations = Destinations(get("json"), get("report-dir"))
-        destinations.prepare()
         with destinations.explaining(), Terminal() as terminal:
             recorder = Recorder(session, announce, terminal.result)
-            _pytest(recorder, _workers(arguments.workers, settings.only), arguments.stop)
+            _pytest(recorder, workers, arguments.stop)
             if recorder.error or not session.prepared:
                 raise recorder.error or HarnessError("\n".join(recorder.problems))
         report = session.report(recorder.results, "\n".join(recorder.problems))
@@ -48,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _workers(asked: str, only: tuple[str, ...]) -> int:
     if asked != "auto":
+        if not asked.isdecimal():
+            raise UsageError(f"-n takes a number of workers or 'auto', not {asked!r}.")
         return int(asked)
     if len(only) == 1 and re.fullmatch(r"[\w-]+\.[\w-]+", only[0]):
         return 1  # a single check
@@ -69,10 +74,14 @@ def _pytest(recorder: "Recorder", workers: int, stop: bool) -> None:
     words += [f"-pno:{name}" for name in ("terminal", "cacheprovider", "faulthandler", "stepwise")]
     if workers > 1:
         words += ["-pxdist.plugin", f"-n{workers}", "--dist=loadgroup"]
+    here, sys.path[:] = os.getcwd(), map(os.path.abspath, sys.path)
+    os.chdir(recorder.session.home)  # xdist's workers import from their working folder first
     try:
         status = pytest.main([*words, *["-x"] * stop], plugins=[recorder])
     except KeyboardInterrupt:
         recorder.problems.append("The run was interrupted.")
         return
+    finally:
+        os.chdir(here)
     if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
         recorder.problems.append(f"pytest ended with {status!r}.")

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from conformance.adapter import LIMITS
 from conformance.errors import UsageError, require_known
@@ -24,6 +24,7 @@ class Description:
     checks: tuple[CheckInfo, ...]  # the ones that apply
     all_ids: tuple[str, ...]
     environment: Mapping[str, str]
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)
 
     def under(self, settings: Settings) -> "Description":
         """With the run's own claims, limits and known failures added and verified."""

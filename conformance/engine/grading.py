@@ -10,7 +10,6 @@ from conformance.results import CheckInfo, CheckResult, Outcome, Status, is_requ
 
 # The groups in which torch's own planners, collectives and executors can be what fails.
 _GROUPS_WITH_CONTROL = ("roundtrip.", "protocol.", "distributed.", "async.")
-_LEAST_FREE_BYTES = 8 << 20
 
 
 @dataclass
@@ -18,7 +17,7 @@ class Evidence:
     finding: Finding | None = None
     value: Any = None
     records: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    free: tuple[int, str] | None = None  # the fullest scratch disk, when the check ended
+    shortage: str = ""  # what the machine lacked, if the check did not pass
     requests: int = 0
 
     def add(self, name: str, value: Any) -> None:
@@ -34,7 +33,7 @@ def may_be_upstream(check: CheckInfo, evidence: Evidence) -> bool:
         isinstance(found, Violation)
         and check.id.startswith(_GROUPS_WITH_CONTROL)
         and not (found.staging and any(evidence.records["stages"]))
-        and not _disk_is_full(evidence)
+        and not evidence.shortage
     )
 
 
@@ -60,7 +59,7 @@ def grade(check: CheckInfo, evidence: Evidence, target: Description, upstream: b
         timelines=tuple(records["timeline"]),
         note=evidence.last("note"),
     )
-    if found is not None and (full := _disk_is_full(evidence)):
+    if full := evidence.shortage:
         return replace(result, status=Status.ERROR, message=f"{full} The check ended so: {found}")
     if isinstance(found, Broken):
         return replace(result, status=Status.ERROR, message=str(found))
@@ -99,17 +98,3 @@ def _excused(failed: CheckResult, target: Description, upstream: bool) -> CheckR
     if not is_required(failed.guarantee, target.claims):
         return replace(failed, status=Status.ABSENT)
     return failed
-
-
-def _disk_is_full(evidence: Evidence) -> str:
-    """A backend may tidy up after ENOSPC, so "full" is: no room for what the check saved."""
-    if evidence.free is None:
-        return ""
-    free, folder = evidence.free
-    needed = _LEAST_FREE_BYTES + 2 * max(evidence.records["bytes"], default=0)
-    if free >= needed:
-        return ""
-    return (
-        f"The scratch disk is full: {folder} has {free >> 20} MiB free, and this check needs"
-        f" {needed >> 20} MiB. Free some space, or choose another disk with --root and TMPDIR."
-    )

@@ -1,17 +1,20 @@
 """What all processes of one run share: scratch folders, the fork server and the S3 server."""
 
+import errno
 import os
-import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from conformance.errors import UsageError
+from conformance import scratch
+from conformance.engine import machine
+from conformance.errors import HarnessError, UsageError
 from conformance.rigs import daemons, forkserver
 from conformance.rigs.s3.endpoint import Endpoint, scrubbed, serve
+from conformance.scratch import Scratch
 from conformance.settings import Settings
 
-_SOCKET_FOLDER_LIMIT = 50  # a Unix socket's whole path must fit in about 100 bytes
+SOCKET_FOLDER_LIMIT = 50  # a Unix socket's whole path must fit in about 100 bytes
 _LAUNCHER_SETTINGS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTEST_")
 
 
@@ -19,6 +22,7 @@ _LAUNCHER_SETTINGS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELAST
 class Site:
     """How another process finds the host."""
 
+    folders: tuple[Scratch, ...]  # among them are the next three
     sockets: str  # a folder with a short path
     home: str  # private files of the harness
     root: str  # local checkpoints
@@ -41,10 +45,12 @@ class Host(ExitStack):
         self._settings = settings
         with ExitStack() as undo:
             undo.push(self)
-            home = self._folder(None)
-            short = len(os.fsencode(home)) <= _SOCKET_FOLDER_LIMIT
-            sockets = home if short else self._folder("/tmp")
-            self.site = Site(sockets, home, self._folder(settings.root) if settings.root else home)
+            home = self._folder(scratch.temporary_disk(), "TMPDIR")
+            short = len(os.fsencode(home.path)) <= SOCKET_FOLDER_LIMIT
+            sockets = home if short else self._folder("/tmp", "a shorter TMPDIR")
+            root = self._folder(settings.root, "--root") if settings.root else home
+            self.site = Site(tuple({home, sockets, root}), sockets.path, home.path, root.path)
+            machine.require_room([home.path, root.path])
             self._start_zygote()
             undo.pop_all()
 
@@ -53,17 +59,16 @@ class Host(ExitStack):
             endpoint = self.enter_context(serve(self._settings.s3_server, self.site.home))
             self.site = replace(self.site, endpoint=endpoint)
 
-    def _folder(self, parent: str | None) -> str:
+    def _folder(self, parent: str, option: str) -> Scratch:
         try:
-            if parent is not None:
-                os.makedirs(parent, exist_ok=True)
-            folder = os.path.realpath(tempfile.mkdtemp(prefix="dcp-conformance-", dir=parent))
+            folder = scratch.make(parent)
         except OSError as error:
-            raise UsageError(
-                f"Cannot make a scratch folder in {parent or tempfile.gettempdir()}:"
-                f" {error.strerror}. Choose another with {'--root' if parent else 'TMPDIR'}."
+            kind = HarnessError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UsageError
+            raise kind(
+                f"Cannot make a scratch folder in {parent}: {error.strerror}. Choose another with"
+                f" {option}."
             ) from None
-        self.callback(daemons.remove_tree, folder)
+        self.callback(folder.remove)
         return folder
 
     def _start_zygote(self) -> None:
@@ -72,8 +77,9 @@ class Host(ExitStack):
             k: v for k, v in scrubbed(os.environ).items() if not k.startswith(_LAUNCHER_SETTINGS)
         }
         env |= {
-            # A process that is to be forked must have no threads and no accelerator context.
+            # A process that is to be forked must have no native threads and no accelerator context.
             "OMP_NUM_THREADS": "1",
+            "OMP_THREAD_LIMIT": "1",  # which holds against torch.set_num_threads
             "OPENBLAS_NUM_THREADS": "1",
             "MKL_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
@@ -84,7 +90,7 @@ class Host(ExitStack):
             "TORCHINDUCTOR_CACHE_DIR": os.path.join(site.home, "inductor"),
         }
         with forkserver.listen(site.zygote) as listener, site.log.open("wb") as log:
-            arguments = [listener.fileno(), [site.root, site.sockets, site.home]]
+            arguments = [listener.fileno(), [astuple(folder) for folder in site.folders]]
             zygote = daemons.start(
                 "conformance.engine.zygote", arguments, log, env, [listener.fileno()]
             )

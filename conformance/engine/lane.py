@@ -2,9 +2,7 @@
 
 import os
 import pkgutil
-import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -14,16 +12,22 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from conformance import reproducers
+from conformance import scratch
 from conformance.adapter import Location
+from conformance.engine import machine
 from conformance.engine.description import Description
 from conformance.engine.grading import Evidence, blames_torch, grade, may_be_upstream
 from conformance.engine.host import Site
+from conformance.engine.reproducers import replay_script
+from conformance.engine.sandbox import Sandbox
 from conformance.errors import HarnessError, UsageError
 from conformance.findings import Broken, Finding, Violation
+from conformance.masking import masked, remember
 from conformance.results import CheckInfo, CheckResult, Outcome, Status
-from conformance.rigs import daemons
+from conformance.rigs.local.folder import Folder
 from conformance.rigs.place import Place
+from conformance.rigs.provenance import Inspection
+from conformance.rigs.s3.remote import Wire
 from conformance.rigs.workers import Pool, Worker
 from conformance.settings import Settings, TargetName
 
@@ -56,12 +60,17 @@ def _ask_zygote(
         worker = stack.enter_context(Worker(pool, partial(_with_path, path, job)))
         answer = worker.ending().result()
     except Violation as violation:
+        if lack := machine.shortage([site.home], " ".join([str(violation), *violation.details])):
+            raise HarnessError(lack) from None
         story = "\n".join([f"Cannot import {name}. {violation}", *violation.details])
         raise UsageError(story) from None
     except Finding as finding:
         log = site.log.read_text(errors="replace")[-2000:] if site.log.exists() else ""
-        raise HarnessError(f"{finding}\n{log}".strip()) from None
+        story = f"{finding}\n{log}".strip()
+        raise HarnessError(machine.shortage([site.home], story) or story) from None
     if isinstance(answer, UsageError):
+        if lack := machine.shortage([site.home], str(answer)):
+            raise HarnessError(lack)
         raise answer
     return answer
 
@@ -73,10 +82,26 @@ def _with_path(path: list[str], job: "partial[Any]") -> Any:
 
 def describe(site: Site, name: TargetName, settings: Settings) -> Description:
     with ExitStack() as stack:
-        found: Description = _ask_zygote(
-            stack, site, settings, name, partial(_inside, "describe", name)
-        )
+        sandbox = _sandbox(stack, site, name)
+        job = partial(_inside, "describe", name, sandbox, max(settings.timeout, 15))
+        found: Description = _ask_zygote(stack, site, settings, name, job)
+    remember(found.secrets)
     return found.under(settings)
+
+
+def _new_folder(stack: ExitStack, parent: str) -> str:
+    os.mkdir(folder := os.path.join(parent, os.urandom(4).hex()))
+    stack.callback(scratch.remove, folder)
+    return folder
+
+
+def _sandbox(stack: ExitStack, site: Site, name: TargetName) -> Sandbox:
+    try:
+        short = os.path.join(_new_folder(stack, site.sockets), "t")
+        return Sandbox.make(_new_folder(stack, site.home), name.folder, short)
+    except OSError as error:
+        lack = machine.shortage([site.home], str(error))
+        raise HarnessError(lack or f"Cannot write to the scratch folder: {error}") from None
 
 
 class Lane(ExitStack):
@@ -94,39 +119,47 @@ class Lane(ExitStack):
         self._hangs = 0
         self._runs = 0
         self._gateway: Gateway | None = None
-        self._servers: dict[str, Pool] = {}
+        self._servers: dict[tuple[str, bool], Pool] = {}
+        self._early = True  # the target is imported once, in its fork server
+        self._in_doubt = False  # whether workers may lack a thread that its import started
+        remember(description.secrets)
+        for folder in site.folders:
+            folder.hold()
         with ExitStack() as undo:
             undo.push(self)
-            self._home = self._folder(site.home)
-            self._sockets = self._folder(site.sockets)
+            self._home = _new_folder(self, site.home)
+            self._sockets = _new_folder(self, site.sockets)
             self._start(area)
             undo.pop_all()
 
     def run(self, check: CheckInfo) -> CheckResult:
         started = time.monotonic()
-        evidence = self.gather(check.id)
-        result = self.grade(check, evidence)
+        result = self.grade(check, self.gather(check.id))
+        if self._in_doubt and (result.status is Status.FAIL or result.outcome is Outcome.HANG):
+            # Workers that import the target themselves have all of its threads for certain.
+            self._early = False
+            doubted, result = result, self.grade(check, self.gather(check.id))
+            self._early, self._in_doubt = result.outcome is doubted.outcome, False
         self._hangs += result.status is Status.FAIL and result.outcome is Outcome.HANG
-        return replace(
-            result,
-            seconds=round(time.monotonic() - started, 3),
-            replay=self.settings.command(self.name, only=check.id),
-            reproducer=self._reproducer(result),
-        )
+        seconds, replay = time.monotonic() - started, self.settings.command(self.name, check.id)
+        script = self._reproducer(result)
+        return masked(replace(result, seconds=round(seconds, 3), replay=replay, reproducer=script))
 
     def grade(self, check: CheckInfo, evidence: Evidence) -> CheckResult:
         """Runs the control, if a failure may be torch's."""
         upstream = may_be_upstream(check, evidence) and blames_torch(
             evidence, self._control.gather(check.id)
         )
-        return grade(check, evidence, self.description, upstream)
+        return masked(grade(check, evidence, self.description, upstream))
 
     def inspect(self) -> Mapping[str, str]:
-        """Build the target once, and return the versions of the packages that it comes from."""
+        """Build the target once, and return the files and releases that it comes from."""
         evidence = self._in_worker("inspect")
         if isinstance(evidence.value, UsageError):
             raise evidence.value
-        return evidence.value or {}
+        found: Inspection = evidence.value or Inspection()
+        remember(found.secrets)
+        return found.facts
 
     def gather(self, check_id: str) -> Evidence:
         if self._silent:
@@ -141,8 +174,12 @@ class Lane(ExitStack):
             timeout = min(timeout, _SHORT_TIMEOUT)
         private = os.path.join(self._home, label)
         os.mkdir(private)
+        server, sandbox = self._server(preload), self._sandbox
+        stored: Callable[[], object] = Folder(self._area.uri).size
+        if self._gateway:
+            stored = partial(Wire(self._gateway.address).call, "progress")
         return Place(
-            pool=replace(self._server(preload), timeout=timeout),
+            pool=replace(server, timeout=timeout, progress=lambda: (stored(), sandbox.size())),
             profile=self.settings.profile,
             seed=self.settings.seed,
             limits=self.description.limits,
@@ -150,17 +187,26 @@ class Lane(ExitStack):
             shared_area=self._area / "shared",
             private=private,
             shared_private=self._home,
-            temporary=self._env["TMPDIR"],
+            temporary=sandbox.variables["TMPDIR"],
+            forget=sandbox.forget,
             gateway=self._gateway.address if self._gateway else None,
         )
 
     def _reproducer(self, result: CheckResult) -> str:
-        """A script is a courtesy: whatever goes wrong in writing it leaves the result as it is."""
-        passes = result.status is Status.FAIL and result.id in self.description.known_failures
-        if result.outcome is None or passes or not result.id.startswith(reproducers.GROUPS):
+        """A script that was seen to fail. A missing guarantee gets one only if that is cheap."""
+        if result.outcome is None or (
+            result.status is Status.FAIL and result.id in self.description.known_failures
+        ):
             return ""
-        settings = replace(self.settings, limits=self.description.limits)
-        return self._in_worker("reproducer", result, self.name, settings).value or ""
+        if result.example:
+            tried = self._in_worker("try_round_trip_script", result, self.name)
+            if tried.finding and tried.last("script"):
+                return tried.last("script")
+        if result.status is Status.ABSENT or not isinstance(
+            self.gather(result.id).finding, Violation
+        ):
+            return ""
+        return replay_script(result, self.name, replace(self.settings, known_failures_file=None))
 
     def _in_worker(self, function: str, *arguments: Any, preload: str = "") -> Evidence:
         return self.in_worker(lambda place: _inside(function, place, *arguments), preload)
@@ -174,7 +220,8 @@ class Lane(ExitStack):
         try:
             place = self.place(f"c{self._runs}", preload)
         except OSError as error:
-            return Evidence(Broken(f"Cannot write to the scratch folder: {error}"))
+            failed = Broken(f"Cannot write to the scratch folder: {error}")
+            return Evidence(failed, shortage=machine.shortage([self.site.home], str(error)))
         pool = replace(place.pool, memory=place.pool.memory + memory)
         try:
             with Worker(pool, partial(job, place)) as worker:
@@ -182,11 +229,15 @@ class Lane(ExitStack):
             evidence.value, evidence.finding = ending.value, ending.finding
         except Broken as broken:
             evidence.finding = broken
-        folders = {self.site.home, self.site.root, self.site.sockets}
-        evidence.free = min((shutil.disk_usage(folder).free, folder) for folder in folders)
-        daemons.remove_tree(place.private)
+        if found := evidence.finding:
+            told = " ".join([str(found), *getattr(found, "details", ())])
+            saved = max(evidence.records["bytes"], default=0)
+            evidence.shortage = machine.shortage([self.site.home, self.site.root], told, saved)
+        scratch.remove(place.private)
+        self._sandbox.forget()
         if self._gateway is None:
-            daemons.remove_tree(place.area.uri)
+            if scratch.owns(place.area.uri):  # on a cluster, only rank 0 does
+                scratch.remove(place.area.uri)
             return evidence
         try:
             evidence.requests = self._gateway.end_check(place.area.prefix)
@@ -215,36 +266,34 @@ class Lane(ExitStack):
         control = describe(self.site, _CONTROL, settings)
         return self.enter_context(Lane(self.site, _CONTROL, settings, control))
 
-    def _folder(self, parent: str) -> str:
-        folder = tempfile.mkdtemp(prefix="lane-", dir=parent)
-        self.callback(daemons.remove_tree, folder)
-        return folder
-
     def _start(self, area: str) -> None:
-        # Its path must be short, since multiprocessing and torch make their sockets in it.
-        self._env = {"TMPDIR": os.path.join(self._sockets, "t")}
-        os.mkdir(self._env["TMPDIR"])
+        self._sandbox = _sandbox(self, self.site, self.name)
+        self._env: dict[str, str] = {}
         if self.description.medium == "s3":
             from conformance.rigs.s3.gateway import Gateway
 
             assert self.site.endpoint is not None
             control = os.path.join(self._sockets, "s3")
             self._gateway = self.enter_context(Gateway(self.site.endpoint, control))
-            self._area = self._gateway.area / (
-                area or os.path.basename(self._home).replace("_", "0")
-            )
+            self._area = self._gateway.area / (area or os.path.basename(self._home))
             self._env["AWS_ENDPOINT_URL"] = self._gateway.url
         else:
-            self._area = Location(area or self._folder(self.site.root))
+            self._area = Location(area or _new_folder(self, self.site.root))
         self._server("")
 
     def _server(self, preload: str) -> Pool:
         """The target's fork server. One with more imported is apart, since it forks slower."""
-        if preload not in self._servers:
+        if (preload, self._early) not in self._servers:
             address = os.path.join(self._sockets, f"fork{len(self._servers)}")
-            for early in (True, False):
-                job = partial(_inside, "serve", self.name, address, self._env, preload, early)
-                if _ask_zygote(self, self.site, self.settings, self.name, job) is not None:
-                    break
-            self._servers[preload] = replace(_zygote(self.site, self.settings), address=address)
-        return self._servers[preload]
+            timeout = max(self.settings.timeout, 15)
+            job = partial(_inside, "serve", self.name, address, self._sandbox, self._env, preload)
+            job = partial(job, self._early, timeout)
+            threaded = _ask_zygote(self, self.site, self.settings, self.name, job)
+            if threaded is None:
+                self._early = False
+                return self._server(preload)
+            self._in_doubt |= threaded and not preload
+            self._sandbox = self._sandbox.after_import()
+            pool = replace(_zygote(self.site, self.settings), address=address)
+            self._servers[preload, self._early] = pool
+        return self._servers[preload, self._early]

@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Client, Listener
 
 from conformance.engine.description import Description
 from conformance.engine.host import Host, Site
 from conformance.engine.lane import Lane, describe
 from conformance.engine.summary import summarise
+from conformance.masking import known, remember
 from conformance.results import CheckResult, Report
 from conformance.rigs.s3.endpoint import require_usable
 from conformance.settings import Settings, TargetName
@@ -83,9 +84,12 @@ class Session(ExitStack):
             self._host.start_s3()
             assert self._host.site.endpoint is not None
             self.environment |= self._host.site.endpoint.facts
-        self.briefing = Briefing(self._host.site, self.name, self.settings, self.description)
-        self.lane = self.enter_context(self.briefing.lane())
+        site = self._host.site
+        self.lane = self.enter_context(Lane(site, self.name, self.settings, self.description))
         self.environment |= self.lane.inspect()
+        remember(filter(None, site.endpoint.keys if site.endpoint else ()))
+        told = replace(self.description, secrets=known())
+        self.briefing = Briefing(site, self.name, self.settings, told)
 
     def report(self, results: Sequence[CheckResult], interrupted: str = "") -> Report:
         return summarise(

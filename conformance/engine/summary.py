@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from conformance import results
 from conformance.engine.description import Description
+from conformance.masking import masked
 from conformance.results import CheckResult, Report
 from conformance.settings import Settings
 
@@ -37,7 +38,7 @@ def summarise(
         f"The claim {c} cannot be measured here." for c in target.claims if c not in measured
     ]
     tiers = dict.fromkeys(tier for result in checks for tier in result.tiers)
-    return Report(
+    report = Report(
         target=target.name,
         verdict=results.verdict(
             target.checks,
@@ -62,3 +63,4 @@ def summarise(
         command=command,
         seconds=round(seconds, 2),
     )
+    return masked(report)

@@ -13,12 +13,14 @@ import sys
 import warnings
 import weakref
 
+from conformance import scratch
 from conformance.rigs import daemons, forkserver, linux, workers
 
 _LARGE = ("torch", "torchgen", "sympy", "mpmath", "numpy", "hypothesis", "botocore")
 
 
-def main(listener: int, folders: list[str]) -> None:
+def main(listener: int, made: list[tuple[str, int, int]]) -> None:
+    folders = [scratch.Scratch(*each).hold() for each in made]
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     linux.adopt_orphans()
@@ -37,8 +39,8 @@ def main(listener: int, folders: list[str]) -> None:
         if channel is None:
             daemons.kill_descendants()
             for folder in folders:
-                daemons.remove_tree(folder)
-            linux.remove_traces(os.getpid())
+                folder.remove()
+            scratch.remove_shared_memory(os.getpid())
             os._exit(0)
     for polite in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(polite, signal.SIG_DFL)

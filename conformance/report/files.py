@@ -1,18 +1,31 @@
 """Write a run's reports where the user asked for them."""
 
+import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance import scratch
 from conformance.errors import HarnessError, UsageError
+from conformance.masking import masked
 from conformance.report.digest import SCRIPTS_FOLDER, script_path
 from conformance.report.stored import REPORT_FILE, as_json
 from conformance.results import Report, Verdict
 
 _NO_RESULT = "The run ended before it had a result. Its output says why."
+# How each report begins, in every release. A file of that name which does not is the user's.
+_OPENINGS = {
+    REPORT_FILE: rb'{\s*"schema": \d+,\s*"target": ',
+    "junit.xml": rb'<\?xml[^>]*>\s*<testsuites name="dcp-conformance"',
+    "summary.md": rb"## DCP conformance: ",
+    "report.html": rb"(?s)<!DOCTYPE html>.* - DCP conformance</title>",
+    "badge.json": rb'{\s*"schemaVersion": 1,\s*"label": "DCP conformance"',
+    "badge.svg": rb"(?s)<(\?xml|svg).*>DCP conformance(: error)?</text>",
+}
 
 
 @dataclass(frozen=True)
@@ -21,27 +34,38 @@ class Destinations:
     folder: str | None
 
     def prepare(self) -> None:
-        """Fail before the run if a report cannot be written, and retire an earlier run's.
+        """Retire an earlier run's reports, and fail now if this run's cannot be written.
 
         A run can be killed at any time, so the folder says `error` until `write` knows better.
         The --json file stays, since this run may yet turn out to be wrong usage.
         """
-        try:
-            if self.folder:
-                for name in _renderers():
-                    _require_writable(Path(self.folder, name))
-                self._fill_folder(_unfinished(_NO_RESULT), spare=self.json)
-            if self.json:
-                _require_writable(Path(self.json))
-        except OSError as error:
-            raise UsageError(_complaint(error)) from None
+        self.retire(_NO_RESULT)
+        files = [Path(self.folder, name) for name in _OPENINGS] if self.folder else []
+        for file in [*files, *([Path(self.json)] if self.json else [])]:
+            _require_writable(file)
+            if file in files and _is_foreign(file):
+                raise UsageError(
+                    f"{file} was not written by dcp-conformance, and a report would replace it."
+                    " Move it, or choose another --report-dir."
+                )
+
+    def retire(self, reason: str) -> None:
+        """Leave no green badge. Beside files of the user's, none of ours is added."""
+        if self.folder:
+            crowded = any(_is_foreign(Path(self.folder, name)) for name in _OPENINGS)
+            for file, text in self._contents(_unfinished(reason)):
+                spared = self.json and file.resolve() == Path(self.json).resolve()
+                with suppress(OSError):
+                    if not spared and (file.exists() or not crowded):
+                        _replace(file, text)
 
     def write(self, report: Report) -> None:
         try:
             if self.json:
                 _replace(Path(self.json), as_json(report))
             if self.folder:
-                self._fill_folder(report)
+                for file, text in self._contents(report):
+                    _replace(file, text)
                 _append_to_job_summary(Path(self.folder, "summary.md"))
         except OSError as error:
             raise HarnessError(_complaint(error)) from None
@@ -53,28 +77,36 @@ class Destinations:
             yield
         except BaseException as error:
             reason = "The run was interrupted." if isinstance(error, KeyboardInterrupt) else ""
-            report = _unfinished(reason or str(error) or repr(error))
-            with suppress(HarnessError, OSError):  # the first error is the one to tell
-                if not isinstance(error, UsageError):
-                    self.write(report)
-                elif self.folder:
-                    self._fill_folder(report, spare=self.json)
+            reason = reason or str(error) or repr(error)
+            with suppress(HarnessError):  # the first error is the one to tell
+                if isinstance(error, UsageError):
+                    self.retire(reason)
+                else:
+                    self.write(_unfinished(reason))
             raise
 
-    def _fill_folder(self, report: Report, spare: str | None = None) -> None:
-        assert self.folder is not None
-        folder = Path(self.folder)
-        _remove_scripts(folder)
+    def _contents(self, report: Report) -> Iterator[tuple[Path, str]]:
+        """Removes the last run's scripts. Files that the suite did not write are left out."""
+        folder = Path(self.folder or "")
+        for script in sorted((folder / SCRIPTS_FOLDER).glob("*.py")):
+            scratch.remove_own_file(script, os.fsencode(_mark(f"{SCRIPTS_FOLDER}/{script.name}")))
         for result in report.checks:
-            if result.reproducer:
-                (folder / SCRIPTS_FOLDER).mkdir(parents=True, exist_ok=True)
-                path = script_path(result.id)
-                _replace(folder / path, _mark(path) + result.reproducer)
+            if result.reproducer and not os.path.lexists(folder / (path := script_path(result.id))):
+                yield folder / path, _mark(path) + result.reproducer
         files = list(_renderers().items())
         # Whenever this is cut short, a green badge must not be left beside another verdict.
         for name, render in files if report.verdict is Verdict.CONFORMANT else reversed(files):
-            if not (spare and (folder / name).resolve() == Path(spare).resolve()):
-                _replace(folder / name, render(report))
+            if not _is_foreign(folder / name):
+                yield folder / name, render(report)
+
+
+def _is_foreign(file: Path) -> bool:
+    try:
+        with file.open("rb") if file.is_file() else io.BytesIO() as stream:
+            head = stream.read(1 << 16)
+    except OSError:
+        return True
+    return bool(head) and not re.match(_OPENINGS[file.name], head)
 
 
 def _renderers() -> dict[str, Callable[[Report], str]]:
@@ -91,24 +123,14 @@ def _renderers() -> dict[str, Callable[[Report], str]]:
 
 
 def _unfinished(reason: str) -> Report:
-    return Report("unknown target", Verdict.ERROR, 0, "unknown", {}, {}, (), caveats=(reason,))
+    return Report(
+        "unknown target", Verdict.ERROR, 0, "unknown", {}, {}, (), caveats=(masked(reason),)
+    )
 
 
 def _mark(path: str) -> str:
     """A script's first line. A copy under another name is the user's, and is not matched."""
     return f"# {path}, written by dcp-conformance. The next run removes it.\n"
-
-
-def _remove_scripts(folder: Path) -> None:
-    removed = False
-    for script in (folder / SCRIPTS_FOLDER).glob("*.py"):
-        mark = os.fsencode(_mark(f"{SCRIPTS_FOLDER}/{script.name}"))
-        if script.is_file() and os.access(script, os.R_OK) and script.read_bytes().startswith(mark):
-            script.unlink()
-            removed = True
-    if removed:
-        with suppress(OSError):  # it holds other files too
-            (folder / SCRIPTS_FOLDER).rmdir()
 
 
 def _is_stream(file: Path) -> bool:
@@ -147,8 +169,7 @@ def _replace(file: Path, text: str) -> None:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(file)) from None
     finally:
-        with suppress(OSError):
-            draft.unlink()
+        scratch.remove_own_file(draft)
 
 
 def _append_to_job_summary(summary: Path) -> None:

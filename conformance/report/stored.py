@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from conformance.errors import UsageError
+from conformance.errors import UsageError, read_at_most
 from conformance.report.text import printable
 from conformance.results import (
     SCHEMA,
@@ -24,6 +25,7 @@ from conformance.results import (
 
 REPORT_FILE = "report.json"
 SCHEMA_FILE = Path(__file__).with_name("report.schema.json")
+LARGEST_MIB = 32
 
 _PADDING = "\ufeff\u200b\xa0\x1a\0 \t\r\n"  # what editors and pasting leave at the ends of a file
 _LONGEST_COMPLAINT = 300
@@ -36,12 +38,8 @@ def as_json(report: Report) -> str:
 
 def read_report(name: str) -> Report:
     """`name` is a JSON report, or a report folder."""
-    path = Path(name)
-    try:
-        path = path / REPORT_FILE if path.is_dir() else path
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(printable(f"Cannot read the report {path}: {error.strerror}.")) from None
+    path = Path(name, REPORT_FILE) if os.path.isdir(name) else Path(name)
+    data = read_at_most(path, LARGEST_MIB, "report")
     try:
         return _report(_validated(_parsed(data)))
     except UsageError as error:
@@ -81,11 +79,11 @@ def _validated(found: Any) -> dict[str, Any]:
         raise UsageError("is not a report of dcp-conformance: it has no 'verdict' or 'checks'.")
     validator = jsonschema.Draft202012Validator(json.loads(SCHEMA_FILE.read_bytes()))
     for error in validator.iter_errors(found):
-        where = error.json_path.lstrip("$.") or "the top level"
+        where = error.json_path.lstrip("$.")[:100] or "the top level"
         raise UsageError(f"is damaged at {where}: {error.message[-_LONGEST_COMPLAINT:]}.")
     for check_id, count in Counter(check["id"] for check in found["checks"]).items():
         if count > 1:
-            raise UsageError(f"is damaged: it lists the check {check_id!r} {count} times.")
+            raise UsageError(f"is damaged: it lists the check {check_id[:100]!r} {count} times.")
     return found
 
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from conformance.report.text import conclusion, explanation, printable
+from conformance.report.text import conclusion, explanation, inert
 from conformance.results import CheckResult, Outcome, Report, Status, Verdict
 
 _STYLES = {Status.PASS: "green", Status.FAIL: "bold red", Status.ERROR: "bold magenta"}
@@ -78,5 +78,5 @@ class Terminal:
 
     def _say(self, text: str, style: str = "") -> None:
         encoding = self._console.encoding
-        safe = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        safe = inert(text).encode(encoding, "backslashreplace").decode(encoding)
         self._console.print(Text(safe, style))

@@ -1,5 +1,6 @@
 """Results as plain text, for terminals, logs and pytest."""
 
+import re
 import textwrap
 from collections import Counter
 
@@ -22,13 +23,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def inert(text: str) -> str:
+    """Printable, and with nothing that a CI runner would take for a command in its log."""
+    return re.sub(r"(?m)^(\s*:)(?=:)|(##)(?=\w*\[)", r"\1\2 ", printable(text))
+
+
 def labelled(label: str, text: str, *, wrap: bool = True) -> str:
     lines = printable(text).splitlines()
     if wrap:
         options = {"break_long_words": False, "break_on_hyphens": False}
         wrapper = textwrap.TextWrapper(_WIDTH - len(_INDENT), **options)  # type: ignore[arg-type]
         lines = [part for line in lines for part in wrapper.wrap(line)]
-    return f"  {label:<10}" + f"\n{_INDENT}".join(lines)
+    return inert(f"  {label:<10}" + f"\n{_INDENT}".join(lines))
 
 
 def headline(result: CheckResult) -> str:
@@ -72,4 +78,4 @@ def conclusion(report: Report) -> str:
     lines.append(labelled("Checks", f"{tally or 'none'} in {report.seconds:.1f} s"))
     verdict = f"{report.passed} of {report.required} required checks hold"
     state = "ended in an error" if report.verdict is Verdict.ERROR else f"is {report.verdict}"
-    return "\n".join([*lines, f"{printable(report.target)} {state}: {verdict}."])
+    return "\n".join([*lines, f"{inert(report.target)} {state}: {verdict}."])

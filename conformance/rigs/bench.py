@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +19,7 @@ from conformance.rigs import link
 from conformance.rigs.gates import Gate
 from conformance.rigs.local.folder import Folder
 from conformance.rigs.place import Place
+from conformance.rigs.provenance import Inspection
 from conformance.rigs.s3.remote import Prefix, Wire
 from conformance.rigs.snapshots import Area
 from conformance.rigs.warm_spawn import prepare_standby
@@ -49,8 +49,8 @@ class Bench(ABC):
         self.on_s3 = place.gateway is not None
 
     @abstractmethod
-    def inspect(self) -> dict[str, str]:
-        """Raise UsageError if the target cannot be built; return its packages' versions."""
+    def inspect(self) -> Inspection:
+        """Raise UsageError if the target cannot be built; else say what it is."""
 
     @abstractmethod
     def touch_storage(self) -> None:
@@ -173,13 +173,3 @@ def join_group(rendezvous: str, rank: int, world: int, timeout: float) -> None:
         world_size=world,
         timeout=timedelta(hours=1),  # the worker's own deadline gives the better report
     )
-
-
-def versions(*objects: object) -> dict[str, str]:
-    """The installed distributions that these objects' classes come from."""
-    found = {}
-    for package in {type(each).__module__.partition(".")[0] for each in objects}:
-        if package not in ("torch", "conformance", "reference_impl"):
-            for name in metadata.packages_distributions().get(package, ()):
-                found[name] = metadata.version(name)
-    return found

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import IO, Any
 
 import psutil
 
-from conformance.rigs import linux
+from conformance import scratch
 
 _STOP_SECONDS = 60
 _BOOT = """\
@@ -34,12 +33,15 @@ def start(
     The helper has its own session, so that a signal to ours leaves it time to clean up.
     """
     path = [os.path.abspath(entry) for entry in sys.path]
+    if extra := env.get("PYTHONPATH"):
+        env = {**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, extra.split(os.pathsep)))}
     return subprocess.Popen(
         [sys.executable, "-c", _BOOT, json.dumps([path, module, list(arguments)])],
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,
         env=env,
+        cwd=os.path.dirname(log.name),  # `python -c` imports from there first
         pass_fds=pass_fds,
         start_new_session=True,
     )
@@ -63,16 +65,4 @@ def kill_descendants() -> None:
             with suppress(psutil.Error):
                 process.kill()
         for process in psutil.wait_procs(descendants, timeout=0.2)[0]:
-            linux.remove_traces(process.pid)
-
-
-def remove_tree(path: str) -> None:
-    """Delete a folder of ours, even if a backend has made parts of it read-only."""
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.exists(path):
-        for folder, children, _ in os.walk(path):
-            for child in (os.path.join(folder, name) for name in children):
-                if not os.path.islink(child):
-                    with suppress(OSError):
-                        os.chmod(child, 0o700)
-        shutil.rmtree(path, ignore_errors=True)
+            scratch.remove_shared_memory(process.pid)

@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from conformance.rigs import linux
+from conformance import scratch
+from conformance.rigs import linux, threads
 
 _OUTPUT_KEPT = 4000
 
@@ -75,11 +76,13 @@ class _Server:
             control.close()
             return None
         output, sink = os.pipe()
+        threads.note()
         child = _Child(os.fork(), control, output)
         self.children[child.pid] = child
         if child.pid == 0:
             self.become_worker(sink)
             os.set_inheritable(descriptors[0], False)
+            threads.revive()
             return Connection(descriptors[0])
         os.close(sink)
         os.close(descriptors[0])
@@ -120,12 +123,14 @@ class _Server:
     def bury(self, child: _Child, status: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
-        linux.remove_traces(child.pid)
+        scratch.remove_shared_memory(child.pid)
         self.drain(child)
         self.forget(child.output)
         self.forget(child.control.fileno())
+        # A line that was cut may begin with the end of a secret.
+        tail = child.tail if len(child.tail) < _OUTPUT_KEPT else child.tail.partition(b"\n")[2]
         with suppress(OSError):
-            child.control.send((status, child.tail.decode(errors="replace")))
+            child.control.send((status, tail.decode(errors="replace")))
         child.control.close()
         os.close(child.output)
 

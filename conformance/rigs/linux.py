@@ -1,7 +1,6 @@
 """Process controls that only Linux has. Elsewhere they do nothing."""
 
 import ctypes
-import os
 import signal
 import sys
 from contextlib import suppress
@@ -39,12 +38,6 @@ def use_huge_pages() -> None:
             start, end = (int(address, 16) for address in span.split("-"))
             if _libc is not None and (rights, inode) == ("rw-p", "0") and end - start >= 4 << 20:
                 _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
-
-
-def remove_traces(pid: int) -> None:
-    """LLVM's and Intel's OpenMP register each process in a file that only a clean exit deletes."""
-    with suppress(OSError):
-        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def release_free_memory() -> None:

@@ -1,5 +1,6 @@
 """What one check is given to work in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from conformance.adapter import Location
@@ -16,5 +17,6 @@ class Place:
     shared_area: Location  # the same for all checks of this process, one after another
     private: str  # a local folder that the target never sees
     shared_private: str
-    temporary: str  # the TMPDIR that the suite made; the target may have pointed Python elsewhere
+    temporary: str  # the target's TMPDIR
+    forget: Callable[[], None]  # takes the target's temporary files and caches away
     gateway: str | None = None  # the address of the S3 proxy's controls

@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from conformance.errors import UsageError
 from conformance.findings import Finding, Violation, describe, raised, require
 from conformance.results import Outcome
 from conformance.rigs import link
-from conformance.rigs.bench import current_target, versions
+from conformance.rigs.bench import current_target
 from conformance.rigs.managers.subject import ManagerSubject
+from conformance.rigs.provenance import Inspection, inspected
 
 Tree = Mapping[str, bytes | None]  # each path below the root; None is a directory
 
@@ -145,7 +145,7 @@ class StorageSubject(ManagerSubject):
     def touch_storage(self) -> None:
         self.shelf({"file": b"data"})
 
-    def inspect(self) -> dict[str, str]:
+    def inspect(self) -> Inspection:
         try:
             from torch_checkpointing.storage.base_storage import StorageConfig
         except ImportError:
@@ -162,7 +162,7 @@ class StorageSubject(ManagerSubject):
                 f"config= gave a {type(config).__name__}. It must give a torch_checkpointing"
                 " StorageConfig, whose create_storage() returns the storage."
             )
-        return {"torch_checkpointing": metadata.version("torch_checkpointing"), **versions(storage)}
+        return inspected(storage=storage)
 
 
 class _Native:

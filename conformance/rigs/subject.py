@@ -12,7 +12,8 @@ from conformance.errors import UsageError
 from conformance.findings import Finding, Unsupported, describe, raised, require
 from conformance.results import Outcome
 from conformance.rigs import link
-from conformance.rigs.bench import Bench, current_target, versions
+from conformance.rigs.bench import Bench, current_target
+from conformance.rigs.provenance import Inspection, inspected
 from conformance.states.comparison import leaves, must_equal, poisoned
 from conformance.states.features import features, size_in_bytes
 from conformance.states.generations import State, generation
@@ -136,13 +137,12 @@ class Subject(Bench):
     def touch_storage(self) -> None:
         self.save(generation(1), self.location())
 
-    def inspect(self) -> dict[str, str]:
-        built = [
-            self._inspect("writer", dcp.StorageWriter, BaseException),
+    def inspect(self) -> Inspection:
+        return inspected(
+            writer=self._inspect("writer", dcp.StorageWriter, BaseException),
             # A reader may refuse a location that holds no checkpoint.
-            self._inspect("reader", dcp.StorageReader, TypeError | ImportError | NameError),
-        ]
-        return versions(*built)
+            reader=self._inspect("reader", dcp.StorageReader, TypeError | ImportError | NameError),
+        )
 
     def _inspect(self, role: str, base: type, fatal: Any) -> object:
         link.doing(f"building the {role}")

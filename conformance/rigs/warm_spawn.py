@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from multiprocessing import util
 from typing import Any
 
+from conformance.rigs import threads
+
 _FLAG = "--multiprocessing-fork"
 _MESSAGE_BYTES = 1 << 16
 
@@ -21,8 +23,10 @@ _MESSAGE_BYTES = 1 << 16
 def prepare_standby() -> None:
     """The next spawn of this process takes over the standby; later ones start cold."""
     ours, theirs = socket.socketpair()
+    threads.note()
     if (standby := os.fork()) == 0:
         try:
+            threads.revive()
             ours.close()
             _stand_by(theirs)
         finally:

@@ -15,12 +15,14 @@ import cloudpickle
 import psutil
 
 from conformance.findings import Broken, Finding, Violation
+from conformance.masking import shortened
 from conformance.results import Outcome
 from conformance.rigs import forkserver, link
 
 _START_SECONDS = 600  # the first worker waits for the server to import torch
 _REAP_SECONDS = 30
 _TICK_SECONDS = 0.1
+_MOST_TIMEOUTS = 20  # for one step, however steadily it writes
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Pool:
     address: str
     timeout: float
     memory: int
+    progress: Callable[[], object] = int  # its value changes while data is being stored
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,9 @@ class Worker:
 
 def _last_lines(output: str) -> tuple[str, ...]:
     ours = os.path.dirname(os.path.dirname(__file__))
-    lines = [line[:200] for line in output.splitlines() if line.strip() and ours not in line]
+    lines = [
+        shortened(line, 200) for line in output.splitlines() if line.strip() and ours not in line
+    ]
     return ("Its last output:", *lines[-20:]) if lines else ()
 
 
@@ -153,18 +158,26 @@ def endings(
 ) -> Iterator[tuple[int, Ending]]:
     """Yield each worker's index and ending as it comes, until all have ended or `interrupt()`.
 
-    The deadline is shared, since ranks wait for each other: any message restarts it.
+    The deadline is shared, since ranks wait for each other: any message restarts it. So does
+    progress in storage, since a slow disk is no hang.
     """
     waiting = dict(enumerate(workers))
     silent: set[Connection] = set()
     slack = 1.0
-    heard = measured = time.monotonic()
+    heard = measured = moved = sampled = time.monotonic()
+    stored: object = None
     while waiting and not (interrupt and interrupt()):
         ends = [end for w in waiting.values() for end in (w.channel, w.control)]
         ready = wait([e for e in ends if e not in silent], 0.005 if interrupt else _TICK_SECONDS)
         now = time.monotonic()
         measure = now - measured > _TICK_SECONDS
         measured = now if measure else measured
+        pool = workers[0].pool
+        if now - max(heard, sampled) > pool.timeout / 4:
+            stored, before = pool.progress(), stored
+            if stored != before and heard < sampled < heard + _MOST_TIMEOUTS * pool.timeout * slack:
+                moved = now
+            sampled = now
         for index, worker in list(waiting.items()):
             ending = None
             if worker.channel in ready:
@@ -183,7 +196,7 @@ def endings(
                     ending = value
             elif worker.control in ready:
                 ending = worker._died()
-            elif now - heard > worker.pool.timeout * slack:
+            elif now - max(heard, moved) > worker.pool.timeout * slack:
                 ending = worker._hung(worker.pool.timeout * slack)
             if measure and ending is None:
                 ending = worker._over_memory()

@@ -1,13 +1,11 @@
 """Turn a target's name into its adapter. Built-in adapters are imported on demand."""
 
-import os
-import sys
 from typing import Any
 
 from conformance.adapter import Backend, Target
 from conformance.errors import UsageError, require_known
 from conformance.settings import TargetName
-from conformance.targets.importing import factory, resolve
+from conformance.targets.importing import factory, resolve, search_in
 
 # name: (module:attribute in this package, the extra that installs what it needs)
 BUILT_IN: dict[str, tuple[str, str | None]] = {
@@ -41,21 +39,25 @@ def load(name: TargetName) -> Target:
     require_well_formed(name)
     if name.target in BUILT_IN:
         return _built_in(name.target)
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    search_in(name.folder)
     if name.target is not None:
-        return _adapter(name.target, resolve(name.target))
+        return _adapter(name.target, resolve(name.target, name.folder))
     assert name.writer is not None and name.reader is not None
     return Backend(
         name=name.writer.rpartition(":")[2],
         medium=name.medium or "local",
-        writer=factory("writer", name.writer, name.writer_args),
-        reader=factory("reader", name.reader, name.reader_args),
+        writer=factory("writer", name.writer, name.writer_args, name.folder),
+        reader=factory("reader", name.reader, name.reader_args, name.folder),
     )
 
 
+def adapter_name(target: str) -> str:
+    """As `module:attribute` or `file.py:attribute`, also for a built-in target."""
+    return f"{__name__}.{BUILT_IN[target][0]}" if target in BUILT_IN else target
+
+
 def _built_in(name: str) -> Target:
-    where, extra = BUILT_IN[name]
+    extra = BUILT_IN[name][1]
     remedy = "It needs a newer torch."
     if extra:
         remedy = (
@@ -67,7 +69,7 @@ def _built_in(name: str) -> Target:
             "Install it with `pip install --no-deps -r requirements/torchtitan-0.4.txt` in a"
             " checkout of dcp-conformance; if that is there, it needs a newer torch."
         )
-    return _adapter(name, resolve(f"{__name__}.{where}", f"the built-in target {name}", remedy))
+    return _adapter(name, resolve(adapter_name(name), "", f"the built-in target {name}", remedy))
 
 
 def _adapter(name: str, found: Any) -> Target:

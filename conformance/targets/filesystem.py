@@ -3,14 +3,15 @@
 from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
 
 from conformance.adapter import Backend
+from conformance.targets.importing import Factory
 
 single = Backend(
     name="filesystem",
-    writer=lambda at: FileSystemWriter(at.uri),
-    reader=lambda at: FileSystemReader(at.uri),
+    writer=Factory(FileSystemWriter),
+    reader=Factory(FileSystemReader),
 )
 threads = Backend(
     name="filesystem-threads",
-    writer=lambda at: FileSystemWriter(at.uri, thread_count=2),
-    reader=lambda at: FileSystemReader(at.uri),
+    writer=Factory(FileSystemWriter, {"thread_count": 2}),
+    reader=Factory(FileSystemReader),
 )

@@ -3,9 +3,10 @@
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from conformance.adapter import Backend
+from conformance.targets.importing import Factory
 
 backend = Backend(
     name="fsspec",
-    writer=lambda at: FsspecWriter(at.uri),
-    reader=lambda at: FsspecReader(at.uri),
+    writer=Factory(FsspecWriter),
+    reader=Factory(FsspecReader),
 )

@@ -4,9 +4,10 @@ import safetensors.torch  # noqa: F401  (so that its absence is reported before 
 from torch.distributed.checkpoint import HuggingFaceStorageReader, HuggingFaceStorageWriter
 
 from conformance.adapter import Backend
+from conformance.targets.importing import Factory
 
 backend = Backend(
     name="huggingface",
-    writer=lambda at: HuggingFaceStorageWriter(at.uri, save_distributed=True),
-    reader=lambda at: HuggingFaceStorageReader(at.uri),
+    writer=Factory(HuggingFaceStorageWriter, {"save_distributed": True}),
+    reader=Factory(HuggingFaceStorageReader),
 )

@@ -6,10 +6,11 @@ from multistorageclient.contrib.torch.filesystem import (
 )
 
 from conformance.adapter import Backend
+from conformance.targets.importing import Factory
 
 backend = Backend(
     name="multi-storage-client",
     medium="s3",
-    writer=lambda at: MultiStorageFileSystemWriter(at.uri),
-    reader=lambda at: MultiStorageFileSystemReader(at.uri),
+    writer=Factory(MultiStorageFileSystemWriter),
+    reader=Factory(MultiStorageFileSystemReader),
 )

@@ -3,10 +3,11 @@
 from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 
 from conformance.adapter import Backend
+from conformance.targets.importing import Factory
 
 backend = Backend(
     name="s3torchconnector",
     medium="s3",
-    writer=lambda at: S3StorageWriter(region=at.region, path=at.uri),
-    reader=lambda at: S3StorageReader(region=at.region, path=at.uri),
+    writer=Factory(S3StorageWriter, {"region": "us-east-1"}),
+    reader=Factory(S3StorageReader, {"region": "us-east-1"}),
 )

@@ -2,11 +2,11 @@ import ast
 import os
 
 import pytest
+from conformance.reproducers import GROUPS
+from conformance.reproducers.script import Failure, script
 
 from conformance import targets
 from conformance.checks import catalogue
-from conformance.reproducers import GROUPS
-from conformance.reproducers.script import Failure, script
 from conformance.results import CheckResult, Outcome, Status
 from conformance.settings import Settings, TargetName
 from tests.planted import all_faults

@@ -59,7 +59,7 @@ def power_losses(subject: Subject, scene: Scene) -> tuple[list[str], list[tuple[
         steps = traced.steps[: traced.returned]
         return [step.operation for step in steps if not step.torn], traced.power_losses
     subject.ranks(scene.world, scene.saving(subject))
-    Folder(subject.place.temporary).restore({})
+    subject.place.forget()
     return [], [("the client's memory and temporary files are gone", scene.snapshot(subject))]
 
 

@@ -171,7 +171,7 @@ def stays_in_location(subject: Subject) -> None:
     left = Folder(here).snapshot()
     strays = [*files(left), *(name for name in left if name.startswith("s3:"))]
     require(not strays, f"The save left {strays[:3]} in the current folder.")
-    Folder(subject.place.temporary).restore({})
+    subject.place.forget()
     with after("The saver's temporary folder was emptied, as if on another host."):
         subject.must_load(state, at)
     subject.trial("local disk")

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance import scratch
 from conformance.findings import NotRun
-from conformance.rigs.daemons import remove_tree
 from conformance.rigs.snapshots import Entry, Snapshot
 
 _LARGEST_FILE = 64 << 20
@@ -29,6 +29,10 @@ class Folder:
                     if stat.S_ISDIR(status.st_mode):
                         yield from self.walk(name)
 
+    def size(self) -> object:
+        """Changes while anything is written here."""
+        return [(name, status.st_size, status.st_blocks) for name, status in self.walk()]
+
     def snapshot(self) -> Snapshot:
         entries = {}
         for name, status in self.walk():
@@ -48,8 +52,7 @@ class Folder:
         return entries
 
     def restore(self, snapshot: Snapshot) -> None:
-        remove_tree(self.path)
-        os.makedirs(self.path)
+        scratch.empty(self.path)
         for name, entry in sorted(snapshot.items()):
             path = Path(self.path, name)
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,8 @@ class Replay:
         self.disk = Disk(before)
         self.steps: list[Step] = []
         # Files may be written in the temporary folder and then moved in, so it is modelled too.
-        self._trees = {root: self.disk, temporary: Disk({})}
+        self._trees = {root: self.disk}
+        self._trees |= dict.fromkeys((temporary, os.path.realpath(temporary)), Disk({}))
         self._cwd = cwd
         self._open: dict[tuple[int | None, str, Node], _OpenFile] = {}
 

@@ -4,7 +4,6 @@ import os
 import select
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,7 +35,7 @@ def trace(bench: Bench, folder: Folder, world: int, job: Callable[[], object]) -
     if not shutil.which("strace"):
         raise NotRun("This needs Linux and strace. Install strace, and run again.")
     go, returned, log = bench.gate(), bench.gate(), bench.private_path()
-    replay = Replay(folder.path, folder.snapshot(), tempfile.gettempdir(), os.getcwd())
+    replay = Replay(folder.path, folder.snapshot(), bench.place.temporary, os.getcwd())
     ready = [bench.gate() for _ in range(world or 1)]
 
     def traced() -> None:

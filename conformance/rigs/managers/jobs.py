@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
 import psutil
 
+from conformance import scratch
 from conformance.adapter import Location, Manager
 from conformance.findings import Broken, Finding, Violation
 from conformance.results import Outcome
@@ -165,10 +165,8 @@ class Job(ExitStack):
                 process.kill()
         if not eventually(lambda: all(map(_is_dead, processes)), max(self._timeout, 30)):
             raise Broken("A process of the manager survives SIGKILL.")
-        for process in processes:  # shared memory that it had no time to unlink
-            for pattern in (f"torch_{process.pid}_*", f"sem.mp-{process.pid}-*"):
-                for segment in Path("/dev/shm").glob(pattern):
-                    segment.unlink(missing_ok=True)
+        for process in processes:
+            scratch.remove_shared_memory(process.pid)
 
 
 def saving(stamp: Stamp) -> Callable[[Trainer], None]:
@@ -191,9 +189,7 @@ def _live(
     group: tuple[str, int, int],
     spawns: bool,
 ) -> None:
-    if bench.on_s3:
-        os.chdir(bench.place.private)  # where a URL that is taken for a path leaves its folders
-    else:
+    if not bench.on_s3:
         tripwire.install(address, at.uri, group[1])
     # The kill also ends the process that would remove semaphores, so they must be traceable.
     vars(multiprocessing.current_process())["_config"]["semprefix"] = f"/mp-{os.getpid()}"

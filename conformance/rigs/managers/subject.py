@@ -12,9 +12,10 @@ from conformance.adapter import Location, Manager
 from conformance.errors import UsageError
 from conformance.findings import Violation, after
 from conformance.results import Outcome
-from conformance.rigs.bench import Bench, current_target, versions
+from conformance.rigs.bench import Bench, current_target
 from conformance.rigs.managers.jobs import Job
 from conformance.rigs.managers.trainer import Loaded, Trainer
+from conformance.rigs.provenance import Inspection, inspected
 from conformance.rigs.snapshots import Snapshot
 from conformance.states.stamped import Stamp
 
@@ -122,11 +123,11 @@ class ManagerSubject(Bench):
     def touch_storage(self) -> None:
         self.run(self.folder(), 1)
 
-    def inspect(self) -> dict[str, str]:
+    def inspect(self) -> Inspection:
         try:
             for background in self.modes:
                 with self.job(self.folder(), background=background) as job:
-                    found = job.do(lambda trainer: versions(trainer.manager))
+                    found = job.do(lambda trainer: inspected(manager=trainer.manager))
                     error = job.attempt(Trainer.wait, Trainer.close)
         except Violation as violation:
             if violation.outcome is not Outcome.REFUSED:

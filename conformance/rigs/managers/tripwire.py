@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+from conformance import scratch
 from conformance.rigs import forkserver
 from conformance.rigs.snapshots import without_tokens
 
@@ -97,7 +98,7 @@ class Tripwire:
         self._closed = True
         with socket.socket(socket.AF_UNIX) as wake:
             wake.connect(self._address)
-        os.unlink(self._address)
+        scratch.remove(self._address)
 
     def _accept(self) -> None:
         with self._listener:

@@ -51,6 +51,10 @@ class Gateway(ExitStack):
     def status(self) -> tuple[bool, int]:
         return self._proxy.armed.fired, self._proxy.armed.held
 
+    def progress(self) -> int:
+        """A request that is sent again and again is no progress."""
+        return len({(r.operation, r.keys, r.target) for r in self._proxy.log if 0 < r.status < 300})
+
     def log(self, start: int) -> list[Request]:
         return self._proxy.log[start:]
 

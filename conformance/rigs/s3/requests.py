@@ -32,6 +32,7 @@ class Request:
     upload_id: str = ""
     status: int = 0  # the server's answer; 0 if the request never reached it
     size: int = 0  # of the answer's body
+    target: str = ""
 
     def subject(self, prefix: str) -> str:
         """What it is about, in words that are the same for each save to any location."""
@@ -63,7 +64,7 @@ def parse(method: str, target: str, copies: bool, body: bytes) -> Request:
         }.get(method, "ListParts")
     else:
         operation = "CopyObject" if copies else f"{method.capitalize()}Object"
-    return Request(operation, bucket, keys, method not in ("GET", "HEAD"), upload_id)
+    return Request(operation, bucket, keys, method not in ("GET", "HEAD"), upload_id, target=target)
 
 
 @dataclass(frozen=True)

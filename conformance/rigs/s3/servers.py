@@ -15,6 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from conformance import scratch
 from conformance.errors import UsageError
 from conformance.findings import describe
 from conformance.rigs import daemons, linux
@@ -51,8 +52,9 @@ def _moto(home: str, stack: ExitStack) -> tuple[str, str]:
 
 
 def _minio(home: str, stack: ExitStack) -> tuple[str, str]:
-    folder = Path(tempfile.mkdtemp(prefix="minio-", dir=home))
-    stack.callback(daemons.remove_tree, str(folder))
+    made = scratch.make(home)
+    folder = Path(made.path)
+    stack.callback(made.remove)
     stack.callback(daemons.kill_descendants)
     for _ in range(3):  # another process may take the port first
         with socket.create_server(("127.0.0.1", 0)) as free:

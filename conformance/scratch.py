@@ -1,0 +1,155 @@
+"""The folders that the suite makes, and all of its deleting on local disk.
+
+A scratch folder is held open from the start, and deletion goes down from that descriptor without
+following a link. So a path that a backend has renamed, linked or made up leads nowhere.
+"""
+
+import fnmatch
+import os
+import stat
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+PREFIX = "dcp-conformance-"
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+_held: dict["Scratch", int] = {}
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A folder that this run made. It can be pickled; another process then calls `hold`."""
+
+    path: str
+    device: int
+    inode: int
+
+    def hold(self) -> "Scratch":
+        if self not in _held:
+            _held[self] = os.open(self.path, _FOLDER)
+        self._descriptor()
+        return self
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            _empty(self._descriptor(), PurePath(), ())
+        with suppress(OSError):
+            os.rmdir(self.path)  # which takes nothing but an empty folder
+        with suppress(KeyError, OSError):
+            os.close(_held.pop(self))
+
+    def _descriptor(self) -> int:
+        status = os.fstat(_held.get(self, -1))
+        if (status.st_dev, status.st_ino) != (self.device, self.inode):
+            raise PermissionError(f"{self.path} is no longer the folder that the suite made")
+        return _held[self]
+
+
+def temporary_disk() -> str:
+    """TMPDIR itself: when that is full, `tempfile` moves on to /tmp without a word."""
+    chosen = os.environ.get("TMPDIR", "")
+    return chosen if os.path.isdir(chosen) else tempfile.gettempdir()
+
+
+def make(parent: str, name: str = "") -> Scratch:
+    """A new folder, under a random name by default. One that exists is never taken over."""
+    os.makedirs(parent, exist_ok=True)
+    path = os.path.join(os.path.realpath(parent), name or PREFIX + os.urandom(4).hex())
+    os.mkdir(path, 0o700)
+    status = os.lstat(path)
+    return Scratch(path, status.st_dev, status.st_ino).hold()
+
+
+@contextmanager
+def temporary() -> Iterator[str]:
+    folder = make(temporary_disk())
+    try:
+        yield folder.path
+    finally:
+        folder.remove()
+
+
+def owns(path: str) -> bool:
+    return _root_of(path) is not None
+
+
+def remove(path: str) -> None:
+    """Delete a file or a tree inside a scratch folder, read-only parts included."""
+    with _parent(path) as (parent, name):
+        _remove(parent, PurePath(name), ())
+
+
+def empty(path: str, keep: Collection[str] = ()) -> None:
+    """Leave a folder that holds only those of its entries whose relative paths are in `keep`."""
+    with _parent(path) as (parent, name):
+        _remove(parent, PurePath(name), {name, *(f"{name}/{each}" for each in keep)})
+    os.makedirs(path, exist_ok=True)
+
+
+def _root_of(path: str) -> Scratch | None:
+    named = PurePath(path)
+    inside = (root for root in _held if PurePath(root.path) in named.parents)
+    return None if ".." in named.parts else next(inside, None)
+
+
+@contextmanager
+def _parent(path: str) -> Iterator[tuple[int, str]]:
+    """The folder above `path`, and its name there; or those of the first part that is no folder."""
+    if (root := _root_of(path)) is None:
+        raise PermissionError(f"{path} is not inside a folder that the suite made")
+    folder, (name, *rest) = root._descriptor(), PurePath(path).relative_to(root.path).parts
+    with ExitStack() as stack:
+        for below in rest:
+            if (inner := _open(folder, name)) is None:
+                break
+            stack.callback(os.close, inner)
+            folder, name = inner, below
+        yield folder, name
+
+
+def _open(parent: int, name: str) -> int | None:
+    """None for anything but a folder on the same file system."""
+    with suppress(OSError):
+        status = os.lstat(name, dir_fd=parent)
+        if stat.S_ISDIR(status.st_mode) and status.st_dev == os.fstat(parent).st_dev:
+            if status.st_mode & 0o700 != 0o700:
+                os.chmod(name, 0o700, dir_fd=parent)
+            return os.open(name, _FOLDER, dir_fd=parent)
+    return None
+
+
+def _empty(folder: int, inside: PurePath, keep: Collection[str]) -> None:
+    for name in os.listdir(folder):
+        _remove(folder, inside / name, keep)
+
+
+def _remove(parent: int, entry: PurePath, keep: Collection[str]) -> None:
+    if (folder := _open(parent, entry.name)) is not None:
+        try:
+            _empty(folder, entry, keep)
+        finally:
+            os.close(folder)
+    if str(entry) not in keep:
+        with suppress(OSError):
+            (os.unlink if folder is None else os.rmdir)(entry.name, dir_fd=parent)
+
+
+def remove_own_file(file: Path, begins: bytes = b"") -> None:
+    """Delete a report or a draft that the suite wrote, and its folder if `begins` proved that."""
+    with suppress(OSError):
+        if file.is_file() and (not begins or file.read_bytes().startswith(begins)):
+            file.unlink()
+            if begins:
+                file.parent.rmdir()  # unless it holds more
+
+
+def remove_shared_memory(pid: int) -> None:
+    """What OpenMP, torch and multiprocessing name after a process, and delete at a clean exit."""
+    with suppress(OSError):
+        names = os.listdir("/dev/shm")
+        for pattern in (f"__KMP_REGISTERED_LIB_{pid}_*", f"torch_{pid}_*", f"sem.mp-{pid}-*"):
+            for name in fnmatch.filter(names, pattern):
+                os.unlink(f"/dev/shm/{name}")

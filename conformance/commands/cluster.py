@@ -68,7 +68,8 @@ def _run(name: TargetName, settings: Settings, size: int, destinations: Destinat
         rates, problem = rank.throughput(size)
         dist.barrier()
     launch = f"torchrun --nnodes {environment['hosts']} --nproc-per-node"
-    launch += f" {os.environ.get('LOCAL_WORLD_SIZE', 1)} -m conformance {masked(shlex.join(sys.argv[1:]))}"
+    launch += f" {os.environ.get('LOCAL_WORLD_SIZE', 1)} -m conformance "
+    launch += masked(shlex.join(sys.argv[1:]))
     report = summarise(
         rank.description,
         settings,

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
 from conformance.report.stored import read_report
@@ -20,23 +19,16 @@ from conformance.targets import BUILT_IN
 from scripts.confirmed import CONFIRMED
 
 PAGE = Path(__file__).parent.parent / "docs" / "scoreboard.md"
-_GENERAL = (
-    "torch",
-    "python",
-    "platform",
-    "dcp-conformance",
-    "crash_tiers",
-    "s3_probe",
-    "s3_quirks",
-)
-# Reports name the packages of a target's own classes. These are the ones that lie beneath.
-_BENEATH = {
-    "fsspec": ["fsspec"],
-    "fsspec-s3": ["fsspec", "s3fs"],
-    "huggingface": ["safetensors"],
-    "reference-manager-native": ["torch_checkpointing"],
-    "torchtitan-native 0.4": ["torch_checkpointing"],
-}
+# Of all the packages that a report names, those that the targets are made of.
+_NOTABLE = [
+    "fsspec",
+    "s3fs",
+    "safetensors",
+    "s3torchconnector",
+    "multi-storage-client",
+    "torch_checkpointing",
+    "torchtitan",
+]
 _OPENING = """\
 # Scoreboard
 
@@ -73,7 +65,7 @@ def story(label: str, result: CheckResult, folder: Path) -> str:
     """What happens, or nothing if only the suite has seen it."""
     if told := CONFIRMED.get((label, result.id)):
         return told
-    if result.reproducer and result.outcome:
+    if result.outcome and "dcp.load(" in result.reproducer:  # the others replay through the suite
         (script := folder / "reproducer.py").write_text(result.reproducer, encoding="utf-8")
         ran = subprocess.run(
             [sys.executable, script], capture_output=True, timeout=600, check=False
@@ -87,9 +79,8 @@ def row(label: str, report: Report) -> str:
     versions = [
         value if name == "s3_server" else f"{name} {value}"
         for name, value in report.environment.items()
-        if name not in _GENERAL
+        if name == "s3_server" or name in _NOTABLE
     ]
-    versions += [f"{name} {metadata.version(name)}" for name in _BENEATH.get(label, ())]
     held, lacking = ([n for n, v in report.guarantees.items() if v is b] for b in (True, False))
     cells = [
         f"`{label}`",

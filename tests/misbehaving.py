@@ -38,9 +38,9 @@ def eat():
 
 
 def detach():
-    """Leaves a daemon in a session of its own, and names it in the current folder."""
+    """Leaves a daemon in a session of its own, and names it in the folder $DAEMONS."""
     daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    Path(f"daemon-{daemon.pid}").touch()
+    Path(os.environ["DAEMONS"], f"daemon-{daemon.pid}").touch()
 
 
 hangs = doing(lambda: time.sleep(600))
@@ -104,13 +104,13 @@ class TellsItsEnvironment(ReferenceWriter):
 tells_environment = backend(TellsItsEnvironment, medium="s3")
 
 
-def with_thread(module):
-    """The source of a module whose writer depends on a thread that its import starts."""
-    module.write_text(
-        "from concurrent.futures import ThreadPoolExecutor\n"
-        "from tests.misbehaving import doing\n"
-        "pool = ThreadPoolExecutor(1)\n"
-        "pool.submit(int).result()\n"
-        "target = doing(lambda: pool.submit(int).result())\n"
-    )
-    return f"{module}:target"
+class Trickling(ReferenceWriter):
+    def finish(self, metadata, results):
+        with open(Path(self.checkpoint_id, "padding"), "wb", buffering=0) as file:
+            for _ in range(30):
+                file.write(b"x")
+                time.sleep(0.1)
+        super().finish(metadata, results)
+
+
+trickles = backend(Trickling)

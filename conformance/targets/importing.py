@@ -1,5 +1,6 @@
 """Import what the user names, and say plainly why if that fails."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -126,7 +127,7 @@ class Factory:
     build: Callable[..., Any]
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def by_name(self) -> bool:
         path = signature.parameters.get("path") if (signature := _signature(self.build)) else None
         return path is not None and path.kind is not path.POSITIONAL_ONLY

@@ -120,8 +120,7 @@ class WritesAPointerBesideIt(ReferenceWriter):
 @breaks("s3.stays-in-location", "other", "in the current folder")
 class MakesALocalFolder(ReferenceWriter):
     def prepare_local_plan(self, plan):
-        if "dcp-conformance-" in os.getcwd():  # never in the checkout
-            os.makedirs(self.checkpoint_id, exist_ok=True)
+        os.makedirs(self.checkpoint_id, exist_ok=True)
         return plan
 
 

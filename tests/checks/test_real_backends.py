@@ -35,7 +35,8 @@ def test_torchs_own_classes_are_conformant_without_the_three_guarantees(report_o
         "--writer", f"{module}:FileSystemWriter", "--reader", f"{module}:FileSystemReader"
     )
     lacking = {name for name, held in report["guarantees"].items() if held is False}
-    assert lacking | {"durable"} == {"atomic-overwrite", "durable", "detects-corruption"}
+    assert lacking - {"durable"} == {"atomic-overwrite", "detects-corruption"}
+    assert report["guarantees"]["durable"] is (False if shutil.which("strace") else None)
     mixture = next(c for c in report["checks"] if c["id"] == "crash.overwrite-is-atomic")
     assert (mixture["status"], mixture["outcome"]) == ("absent", "wrong-data")
     assert any("<== the crash" in line for line in mixture["details"])
@@ -53,7 +54,7 @@ def test_the_reference_holds_every_guarantee(report_of):
 @pytest.mark.slow
 @pytest.mark.long
 def test_the_reference_holds_every_guarantee_on_moto(report_of):
-    """The default profile runs in the container; see test_s3_servers.py."""
+    """The default profile runs in the container; see tests/media/test_s3.py."""
     assert all(report_of("reference-s3", "--profile", "quick")["guarantees"].values())
 
 

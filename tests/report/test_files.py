@@ -10,7 +10,7 @@ from conformance.errors import HarnessError, UsageError
 from conformance.report.files import Destinations
 from conformance.report.stored import as_json, read_report
 from conformance.results import Verdict
-from tests.reports.samples import GREEN, HOSTILE, failing
+from tests.report.samples import GREEN, HOSTILE, failing
 
 FILES = {"report.json", "junit.xml", "summary.md", "report.html", "badge.json", "badge.svg"}
 
@@ -124,7 +124,7 @@ def test_a_job_summary_out_of_reach_is_only_a_warning(tmp_path, monkeypatch, cap
 
 
 def test_a_failing_run_replaces_every_file(cli, green):
-    target = "tests.reports.faulty:rounding"
+    target = "tests.run.faulty:rounding"
     ran = cli("run", target, "--only", "roundtrip.nested-keys", "--report-dir", green)
     assert ran.returncode == 1, ran.stdout
     assert set(contents(green)) == {*FILES, "reproducers/roundtrip_nested_keys.py"}
@@ -152,3 +152,18 @@ def test_an_interrupted_run_reports_what_it_had(cli, green):
     report = read_report(str(green))
     assert (run.returncode, report.verdict) == (3, Verdict.ERROR)
     assert report.checks
+
+
+@pytest.mark.parametrize("words", [["--profile", "nope"], ["--timeout", "0"], ["no-such-target"]])
+def test_a_run_that_cannot_start_leaves_no_green_badge(cli, green, words):
+    assert cli("run", *words, "--report-dir", green).returncode == 2
+    assert not says_conformant(green)
+
+
+@pytest.mark.parametrize("name", sorted(FILES))
+def test_a_users_file_with_a_reports_name_is_never_replaced(green, name):
+    (green / name).write_text("mine")
+    with pytest.raises(UsageError, match="was not written by dcp-conformance"):
+        Destinations(None, str(green)).prepare()
+    assert (green / name).read_text() == "mine"
+    assert not says_conformant(green)

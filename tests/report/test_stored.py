@@ -6,7 +6,7 @@ import pytest
 
 from conformance import results
 from conformance.report.stored import SCHEMA_FILE, as_json, read_report
-from tests.reports.samples import GREEN, HOSTILE, SCHEMA_1, failing
+from tests.report.samples import GREEN, HOSTILE, SCHEMA_1, failing
 
 SCHEMA = json.loads(SCHEMA_FILE.read_bytes())
 LEAST = {

@@ -5,7 +5,7 @@ import pytest
 from conformance.report.comparison import side_by_side
 from conformance.report.pages import comparison_page, report_page
 from conformance.report.stored import read_report
-from tests.reports.samples import GREEN, HOSTILE, SCHEMA_1, SHOWN, failing
+from tests.report.samples import GREEN, HOSTILE, SCHEMA_1, SHOWN, failing
 
 pytestmark = pytest.mark.slow
 

@@ -1,4 +1,4 @@
-"""Run scripts where `conformance` cannot be imported. All are forked from one import of torch."""
+"""Run reproducers, all forked from one import of torch."""
 
 import json
 import os
@@ -11,13 +11,13 @@ from pathlib import Path
 CHECKOUT = Path(__file__).parents[2]
 
 
-def run_scripts(folder, scripts, blocked=("conformance", "hypothesis", "cloudpickle")):
+def run_scripts(folder, scripts):
     """The exit status and the output of each script, by its name."""
     files = {name: folder / f"script_{number}.py" for number, name in enumerate(scripts)}
     for name, file in files.items():
         file.write_text(scripts[name], encoding="utf-8")
-    command = [sys.executable, __file__, json.dumps(blocked), *map(str, files.values())]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(folder), "PYTHONPATH": ""}
+    command = [sys.executable, __file__, *map(str, files.values())]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(folder), "PYTHONPATH": str(CHECKOUT)}
     ran = subprocess.run(
         command, cwd=folder, env=env, stdout=subprocess.PIPE, timeout=1500, check=True
     )
@@ -36,6 +36,8 @@ def _forked(file):
         os.dup2(log.fileno(), 2)
     try:
         runpy.run_path(file, run_name="__main__")
+    except SystemExit as exiting:
+        os._exit(int(exiting.code))
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -44,8 +46,6 @@ def _forked(file):
 
 if __name__ == "__main__":
     del sys.path[0]
-    import torch._dynamo
     import torch.distributed.checkpoint  # noqa: F401
 
-    sys.modules.update(dict.fromkeys(json.loads(sys.argv[1])))
-    print(json.dumps([_forked(file) for file in sys.argv[2:]]))
+    print(json.dumps([_forked(file) for file in sys.argv[1:]]))

@@ -1,16 +1,12 @@
 """Faulty backends beside their adapters, in the ways that people write adapters."""
 
 import functools
-import os
 
 import torch
 from torch.distributed.checkpoint.staging import AsyncStager
 
 from conformance import Backend
 from reference_impl import ReferenceReader, ReferenceWriter
-
-SETTINGS = {}
-SETTINGS["dtype"] = torch.float16
 
 
 class Altering:
@@ -30,17 +26,15 @@ class Rounding(ReferenceWriter):
         return super().write_data(plan, Altering(planner, self.rounded))
 
     def rounded(self, data):
-        return data.to(SETTINGS["dtype"]).to(data.dtype) if self.lossy else data
+        return data.to(torch.float16).to(data.dtype) if self.lossy else data
 
 
 class Scribbling(ReferenceWriter):
     def write_data(self, plan, planner):
-        return super().write_data(plan, Altering(planner, lambda data: data.detach().zero_()))
-
-
-class Dying(ReferenceWriter):
-    def finish(self, metadata, results):
-        os._exit(7)
+        future = super().write_data(plan, planner)
+        for item in plan.items:
+            planner.resolve_data(item).detach().zero_()
+        return future
 
 
 class Rude(ReferenceWriter):
@@ -87,12 +81,11 @@ class Opaque:
 
 
 rounding = pair(functools.partial(Rounding, lossy=True))
+rounding_on_s3 = pair(functools.partial(Rounding, lossy=True), medium="s3")
 later = Backend(name="later", writer=set_up_later, reader=lambda at, r=ReferenceReader: r(str(at)))
 opaque = Backend(name="opaque", writer=Opaque(), reader=lambda at: ReferenceReader(at.uri))
 scribbling = pair(Scribbling)
-dying = pair(Dying)
 rude = pair(Rude)
 aliasing = pair(Aliasing)
 remembering = pair(reader=Remembering)
-listed = pair(Dying, known_failures={"protocol.reuse": "ACME-1"})
 stale = pair(known_failures={"protocol.reuse": "ACME-1"})

@@ -4,7 +4,7 @@ import pytest
 
 from conformance.report.files import Destinations
 from conformance.results import Outcome, Status, Verdict
-from tests.reports.samples import GREEN, HOSTILE, PASSED, SCHEMA_1, SHOWN, failing
+from tests.report.samples import GREEN, HOSTILE, PASSED, SCHEMA_1, SHOWN, failing
 
 
 def with_check(status, outcome=None):

@@ -10,7 +10,6 @@ from conformance.findings import NotRun, Violation
 from conformance.results import Basis, CheckInfo, CheckResult, Outcome, Status
 from conformance.rigs.crashes import sweeps
 from conformance.rigs.crashes.scenes import Sweep
-from tests import misbehaving
 
 SIMPLE = "roundtrip.nested-keys"
 VALUES = "roundtrip.non-tensor-values"
@@ -42,11 +41,6 @@ def test_a_backend_that_eats_memory_is_stopped(run_checks):
 
 def test_a_backend_may_fork(run_checks):
     assert run_checks("tests.misbehaving:forks", SIMPLE)[SIMPLE].status == "pass"
-
-
-def test_a_backend_may_start_a_thread_when_it_is_imported(run_checks, tmp_path):
-    target = misbehaving.with_thread(tmp_path / "threaded.py")
-    assert run_checks(target, SIMPLE, timeout=10)[SIMPLE].status == "pass"
 
 
 def test_a_refusal_is_unsupported_only_under_a_declared_limit(run_checks):

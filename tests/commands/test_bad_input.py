@@ -6,6 +6,7 @@ import pytest
 from conformance import Backend, UsageError, conformance_tests
 from conformance.known_failures import read_known_failures
 from conformance.settings import TargetName
+from tests.conftest import CHECKOUT
 
 READER = "reference_impl:ReferenceReader"
 
@@ -73,8 +74,11 @@ def test_a_module_that_breaks_on_import_is_named(run_checks, tmp_path, source, s
 
 
 def test_a_missing_optional_package_names_its_extra(cli, tmp_path):
-    (tmp_path / "s3fs.py").write_text("raise ModuleNotFoundError(\"No module named 's3fs'\")")
-    ran = cli("run", "fsspec-s3")
+    (tmp_path / "hiding").mkdir()
+    (tmp_path / "hiding/s3fs.py").write_text(
+        "raise ModuleNotFoundError(\"No module named 's3fs'\")"
+    )
+    ran = cli("run", "fsspec-s3", env={"PYTHONPATH": f"{tmp_path}/hiding:{CHECKOUT}"})
     assert ran.returncode == 2
     assert "pip install '.[fsspec-s3]'" in ran.stdout
 
@@ -119,3 +123,15 @@ def test_a_reason_without_a_hash_is_refused_by_line(tmp_path):
     (tmp_path / "known").write_text("\ns3.odd-names ACME-1\n")
     with pytest.raises(UsageError, match="line 2"):
         read_known_failures(tmp_path / "known")
+
+
+@pytest.mark.parametrize(
+    ("words", "size"),
+    [(["run", "--known-failures"], 1), (["compare"], 32)],
+    ids=["known", "report"],
+)
+def test_a_file_over_the_limit_is_refused_in_a_short_message(cli, tmp_path, words, size):
+    (tmp_path / "large").write_bytes(b"x" * ((size << 20) + 1))
+    ran = cli(*words, "large")
+    assert (ran.returncode, f"over {size} MiB" in ran.stdout) == (2, True)
+    assert len(ran.stdout) < 200

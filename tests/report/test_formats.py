@@ -14,7 +14,7 @@ from conformance.report.junit import junit
 from conformance.report.markdown import comparison_markdown, summary
 from conformance.report.pages import comparison_page, report_page
 from conformance.results import Verdict
-from tests.reports.samples import GREEN, HOSTILE, SHOWN, failing
+from tests.report.samples import GREEN, HOSTILE, SHOWN, failing
 
 
 class Page(HTMLParser):

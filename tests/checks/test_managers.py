@@ -13,6 +13,7 @@ from conformance import Backend, Manager, UsageError
 from conformance.rigs.gates import eventually
 from conformance.states.stamped import BLANK, Stamp, Stamped
 from reference_impl import ReferenceReader, ReferenceWriter
+from tests.conftest import CHECKOUT
 from tests.planted.managers import Plain
 
 GUARANTEES = {
@@ -246,4 +247,4 @@ def test_a_missing_torchtitan_names_a_requirements_file_that_exists(run_checks):
     with pytest.raises(UsageError, match="pip install --no-deps -r") as refusal:
         run_checks("torchtitan", "manager")
     named = str(refusal.value).partition("-r ")[2].partition("`")[0]
-    assert "torchtitan==" in (Path(__file__).parent.parent / named).read_text()
+    assert "torchtitan==" in (CHECKOUT / named).read_text()

@@ -36,7 +36,7 @@ def test_a_signal_leaves_no_process_or_file(cli, tmp_path, sent, group, workers,
         f"target = replace(detaches_and_hangs, medium={medium!r})\n"
     )
     words = ("--root", tmp_path / "root", "--timeout", 300, "-n", workers, "--json", "out.json")
-    with cli("run", "mine:target", *words, wait=False) as run:
+    with cli("run", "mine:target", *words, wait=False, env={"DAEMONS": str(tmp_path)}) as run:
         try:
             assert eventually(lambda: list(tmp_path.glob("daemon-*")), 120)
             assert len(survivors(cli.scratch)) > 3
@@ -48,13 +48,3 @@ def test_a_signal_leaves_no_process_or_file(cli, tmp_path, sent, group, workers,
     if sent != signal.SIGKILL:
         assert (run.returncode, "Traceback" in output) == (3, False), output
         assert json.loads((tmp_path / "out.json").read_text())["verdict"] == "error"
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
-def test_a_full_disk_is_an_error_and_not_the_backends_failure(cli, tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mounted = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -osize=20m x "$0" && exec "$@"']
-    ran = cli("run", "--only", "roundtrip.sizes", "--root", disk, prefix=[*mounted, disk])
-    assert ran.returncode == 3, ran.stdout
-    assert "The scratch disk is full" in ran.stdout

@@ -14,7 +14,7 @@ import yaml
 
 from conformance.report.files import Destinations
 from conformance.results import Verdict
-from tests.reports.samples import GREEN
+from tests.report.samples import GREEN
 
 CHECKOUT = Path(__file__).parents[2]
 EXAMPLE = CHECKOUT / "examples" / "third_party_backend"

@@ -1,0 +1,65 @@
+"""The machine's faults, and a target that is slow or has threads, are not the target's failure."""
+
+import os
+
+import pytest
+
+SIMPLE = "roundtrip.subset"
+SAVING = "from tests.misbehaving import doing\ntarget = doing(lambda: {})\n"
+AT_IMPORT = {
+    "a pool": (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "(pool := ThreadPoolExecutor(1)).submit(int).result()\n",
+        "pool.submit(int).result()",
+    ),
+    "OpenMP": (
+        "import torch\ntorch.set_num_threads(2)\ntorch.ones(1 << 20).sqrt()\n",
+        "torch.ones(1 << 20).sqrt()",
+    ),
+    "a pause": ("import time\ntime.sleep(3)\n", "None"),
+}
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
+
+
+@pytest.mark.parametrize("kind", AT_IMPORT)
+def test_what_an_import_starts_is_no_hang_and_is_not_repeated(run_checks, tmp_path, kind):
+    source, use = AT_IMPORT[kind]
+    counting = f"print(file=open({str(tmp_path / 'imports')!r}, 'a'), flush=True)\n"
+    (tmp_path / "mine.py").write_text(source + counting + SAVING.format(use))
+    check = "crash.commit-is-last"
+    result = run_checks(f"{tmp_path}/mine.py:target", check, timeout=2, profile="quick")[check]
+    assert result.status == "pass", result.message
+    assert len((tmp_path / "imports").read_text()) <= 3 < result.trials
+
+
+def test_an_event_loop_that_an_import_starts_keeps_running(run_checks, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import asyncio, threading\nloop = asyncio.new_event_loop()\n"
+        "threading.Thread(target=loop.run_forever, daemon=True).start()\n"
+        "(ping := lambda: asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result())()\n"
+        + SAVING.format("ping()")
+    )
+    assert run_checks(f"{tmp_path}/mine.py:target", SIMPLE, timeout=5)[SIMPLE].status == "pass"
+
+
+def test_a_save_that_writes_slowly_but_steadily_is_no_hang(run_checks):
+    assert run_checks("tests.misbehaving:trickles", SIMPLE, timeout=1)[SIMPLE].status == "pass"
+
+
+@pytest.mark.parametrize(("limit", "says"), [("-n 64", "open files"), ("-f 8192", "bytes in a")])
+def test_a_low_ulimit_is_an_error_that_says_so(cli, limit, says):
+    limited = ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh"]
+    ran = cli("run", "--only", "roundtrip.sizes", prefix=limited)
+    assert (ran.returncode, says in ran.stdout) == (3, True), ran.stdout
+
+
+@pytest.mark.slow
+@needs_root
+@pytest.mark.parametrize(
+    ("mount", "check"), [("size=20m", "roundtrip.sizes"), ("nr_inodes=50", SIMPLE)]
+)
+def test_a_full_disk_is_an_error_that_says_so(cli, tmp_path, mount, check):
+    (disk := tmp_path / "disk").mkdir()
+    mounted = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o{mount} x "$0" && exec "$@"']
+    ran = cli("run", "--only", check, "--root", disk, prefix=[*mounted, disk])
+    assert (ran.returncode, "The scratch disk is full" in ran.stdout) == (3, True), ran.stdout

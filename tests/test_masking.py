@@ -1,0 +1,60 @@
+import functools
+
+import pytest
+
+from conformance import masking
+from conformance.report.text import inert
+from conformance.results import CheckResult, Status
+
+HUSH = "hush/hush hush+"
+
+
+@pytest.fixture(autouse=True)
+def forgetful(monkeypatch):
+    monkeypatch.setattr(masking, "_known", set())
+
+
+def capturing(token):
+    return lambda at: (at, token)
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        {"options": {"api_key": HUSH}},
+        capturing(HUSH),
+        functools.partial(print, password=HUSH),
+        lambda at, secret=HUSH: at,
+    ],
+)
+@pytest.mark.parametrize("spelled", [HUSH, "hush%2Fhush%20hush%2B", repr(HUSH.encode())])
+def test_a_secret_is_masked_wherever_it_is_held_and_however_it_is_spelled(holder, spelled):
+    masking.remember(masking.secrets_in("", holder))
+    result = CheckResult("a.b", "required", Status.FAIL, message=f"At {spelled}", details=(HUSH,))
+    assert "hush" not in repr(masking.masked(result))
+    assert masking.masked(result).message.startswith("At ")
+
+
+@pytest.mark.parametrize(
+    "text", ["redis://me:hush@host/0", "https://h/b?sig=hush1234&x=1", "Bearer hush1234"]
+)
+def test_a_secret_that_its_form_gives_away_needs_no_name(text):
+    assert "hush" not in masking.masked(text)
+
+
+def test_the_environment_is_masked_and_plain_settings_are_not(monkeypatch):
+    monkeypatch.setenv("ACME_TOKEN", "hush-hush")
+    monkeypatch.setenv("ACME_REGION", "north-west")
+    assert masking.masked("hush-hush in north-west") == "*** in north-west"
+
+
+def test_a_cut_never_leaves_half_of_a_secret():
+    assert masking.shortened("token is hush-hush-hush", 14) == "token is ..."
+
+
+@pytest.mark.parametrize(
+    "text", ["::error::x", "a\n  ::add-mask::x", "a\r::stop::", "a ##[error]x"]
+)
+def test_no_text_becomes_a_workflow_command(text):
+    lines = inert(text).splitlines()
+    assert not any(line.lstrip().startswith("::") or "##[" in line for line in lines)

@@ -11,55 +11,57 @@ import torch.distributed.checkpoint as dcp
 
 from conformance.checks.examples import for_all
 from conformance.checks.roundtrip.contents import round_trip
-from conformance.engine.session import Session
-from conformance.rigs.place import Place
-from conformance.rigs.subject import Subject
+from conformance.drivers.backend import BackendDriver
+from conformance.drivers.workspace import Workspace
+from conformance.run.session import Session
 from conformance.settings import Settings, TargetName
 from conformance.states import recipes
 
 
-def generated(subject: Subject, count: int) -> list[str]:
+def generated(backend: BackendDriver, count: int) -> list[str]:
     drawn: list[str] = []
 
     def test(source: str) -> None:
         drawn.append(source)
-        round_trip(subject, source)
+        round_trip(backend, source)
 
-    for_all(subject, test, (), recipes.tensor_states(), (count, count, count))
+    for_all(backend, test, (), recipes.tensor_states(), (count, count, count))
     return drawn
 
 
-def overhead(place: Place) -> float:
-    subject, started = Subject(place), time.perf_counter()
-    sources = generated(subject, 100)
+def overhead(place: Workspace) -> float:
+    backend, started = BackendDriver(**vars(place)), time.perf_counter()
+    sources = generated(backend, 100)
     checked = time.perf_counter() - started
-    bare = [(recipes.build(source), subject.location()) for source in sources]
+    bare = [(recipes.build(source), backend.location()) for source in sources]
     started = time.perf_counter()
     for state, at in bare:
-        subject.announce("saving", state)
+        backend.announce("saving", state)
         dcp.save(state, storage_writer=dcp.FileSystemWriter(at))
         dcp.load(state, storage_reader=dcp.FileSystemReader(at))
     return checked / (time.perf_counter() - started)
 
 
-def items(subject: Subject, count: int) -> None:
-    round_trip(subject, f"state = {{f'w{{i}}': values([3], i) for i in range({count})}}")
+def items(backend: BackendDriver, count: int) -> None:
+    round_trip(backend, f"state = {{f'w{{i}}': values([3], i) for i in range({count})}}")
 
 
-def mebibytes(subject: Subject, count: int) -> None:
-    round_trip(subject, recipes.recipe(recipes.noise(torch.uint8, [count << 20], 0)))
+def mebibytes(backend: BackendDriver, count: int) -> None:
+    round_trip(backend, recipes.recipe(recipes.noise(torch.uint8, [count << 20], 0)))
 
 
-def cost(work: Callable[[Subject, int], object], count: int, place: Place) -> tuple[float, int]:
+def cost(
+    work: Callable[[BackendDriver, int], object], count: int, place: Workspace
+) -> tuple[float, int]:
     started = time.perf_counter()
-    work(Subject(place), count)
+    work(BackendDriver(**vars(place)), count)
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def main() -> None:
     with Session(TargetName("filesystem"), Settings()) as session:
         session.prepare()
-        ratios = [session.lane.in_worker(overhead).value for _ in range(5)]
+        ratios = [session.runner.in_worker(overhead).value for _ in range(5)]
         print(
             f"generated round trip / bare save and load: {statistics.median(ratios):.2f} (target 2)"
         )
@@ -69,7 +71,7 @@ def main() -> None:
             ("MiB", mebibytes, 33),
         ):
             small, large = (
-                min(session.lane.in_worker(partial(cost, work, n)).value for _ in range(3))
+                min(session.runner.in_worker(partial(cost, work, n)).value for _ in range(3))
                 for n in (count, 10 * count)
             )
             print(

@@ -1,13 +1,10 @@
 """What differs between torch releases."""
 
-import copyreg
 import inspect
-from traceback import FrameSummary
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import staging, state_dict_saver
-from torch.distributed.tensor import DTensor
 
 COMPILER = "torch._dynamo"  # imported by any optimizer, and by any operation on a DTensor
 
@@ -28,26 +25,6 @@ DEAD_DAEMON_REPORT = (
     "In torch 2.7 and 2.8 a failed save ends the background process, so the next save hangs or"
     " raises. 2.9.1 and later releases are right."
 )
-
-
-def spare_dtensors_the_compiler() -> None:
-    """DTensor's methods import torch._dynamo only to tell it to leave them alone.
-
-    Nothing is compiled here, and that import would cost each rank a second. This fills the cache
-    that `torch._disable_dynamo` consults; on a release without it, the import simply happens.
-    """
-    for name in ("__new__", "__init__", "__torch_dispatch__"):
-        if (plain := getattr(getattr(DTensor, name), "__wrapped__", None)) is not None:
-            vars(plain)["__dynamo_disable"] = plain
-
-
-def let_errors_cross_ranks() -> None:
-    """Python 3.13 keeps code objects in a traceback, and older releases of torch pickle it whole.
-
-    One rank's error would then hang the others, whatever the backend does, and so would every
-    rightful refusal (https://github.com/pytorch/pytorch/issues/174669).
-    """
-    copyreg.pickle(FrameSummary, lambda at: (FrameSummary, (at.filename, at.lineno, at.name)))
 
 
 def process_mode() -> dict[str, Any]:

@@ -13,19 +13,19 @@ from typing import Any
 import pytest
 
 from conformance import options
-from conformance.engine.lane import Lane
-from conformance.engine.session import Briefing, Session, ask_for_briefing
 from conformance.errors import HarnessError, UsageError
 from conformance.masking import masked
 from conformance.pytest_suite import as_parameter
 from conformance.report.files import Destinations
 from conformance.report.text import conclusion, inert
 from conformance.results import CheckInfo, CheckResult, Status
+from conformance.run.runner import Runner
+from conformance.run.session import Briefing, Session, ask_for_briefing
 
 SUITE = Path(__file__).with_name("test_suite.py")
 
 _RESULT = pytest.StashKey[CheckResult]()
-_LANE = pytest.StashKey[Lane]()
+_RUNNER = pytest.StashKey[Runner]()
 _RECORDER = pytest.StashKey["Recorder"]()
 
 
@@ -64,7 +64,7 @@ class Recorder:
         except (UsageError, HarnessError) as error:
             self.error = error
             pytest.exit(inert(str(error)), pytest.ExitCode.USAGE_ERROR)
-        session.config.stash[_LANE] = self.session.lane
+        session.config.stash[_RUNNER] = self.session.runner
         self.on_ready()
         return (yield)
 
@@ -164,12 +164,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def run_check(request: pytest.FixtureRequest, check: CheckInfo) -> CheckResult:
     config = request.config
-    if _LANE not in config.stash:
+    if _RUNNER not in config.stash:
         briefing = _briefing(config)
         assert briefing is not None
-        config.stash[_LANE] = briefing.lane()
-        config.add_cleanup(config.stash[_LANE].close)
-    result = request.node.stash[_RESULT] = config.stash[_LANE].run(check)
+        config.stash[_RUNNER] = briefing.runner()
+        config.add_cleanup(config.stash[_RUNNER].close)
+    result = request.node.stash[_RESULT] = config.stash[_RUNNER].run(check)
     return result
 
 

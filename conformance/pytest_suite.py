@@ -11,8 +11,8 @@ from conformance.settings import DEFAULT_TIMEOUT, Settings, TargetName
 if TYPE_CHECKING:
     import pytest
 
-    from conformance.engine.session import Session
     from conformance.results import CheckInfo, CheckResult
+    from conformance.run.session import Session
 
 
 def conformance_tests(
@@ -31,7 +31,7 @@ def conformance_tests(
     """
     import pytest
 
-    from conformance.engine.inside import describe_target
+    from conformance.run.inside import describe_target
 
     if not isinstance(target, Target):
         raise UsageError(f"conformance_tests takes an adapter such as Backend, not {target!r}.")
@@ -53,7 +53,7 @@ def conformance_tests(
         session = request.config.stash[key]
         if isinstance(session, str):
             pytest.fail(session, pytrace=False)
-        settle(session.lane.run(check))
+        settle(session.runner.run(check))
 
     vars(test)["conformance_target"] = target
     return test
@@ -61,8 +61,8 @@ def conformance_tests(
 
 def _open(request: "pytest.FixtureRequest", settings: Settings) -> "Session | str":
     """Workers find the target again by importing the test module. A text is an error."""
-    from conformance.engine.session import Session
     from conformance.report.text import inert
+    from conformance.run.session import Session
 
     owner = f"{request.cls.__qualname__}." if request.cls else ""
     name = TargetName(f"{request.path}:{owner}{request.node.originalname}")

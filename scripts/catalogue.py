@@ -22,7 +22,7 @@ def page() -> str:
         for check in checks:
             info = check.info
             facts = [f"Guarantee `{info.guarantee}`" if info.guarantee else "Required"]
-            facts += [f"for each {check.kind}{f' on {check.medium}' if check.medium else ''}"]
+            facts += [f"for {check.scope}"]
             parts.append(f"### {info.id}\n\n{f'{info.rule} {info.method}'.strip()}\n")
             parts.append(f"- {', '.join(facts)}; {info.basis}.\n- Usual cause: {info.likely}\n")
     return "\n".join(parts)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engine.host import Host
-from conformance.engine.lane import Lane, describe
+from conformance.run.host import Host
+from conformance.run.runner import Runner, describe
 from conformance.settings import Settings, TargetName
 
 CHECKOUT = Path(__file__).parent.parent
@@ -31,11 +31,10 @@ def run_checks(host):
         name = TargetName(target) if isinstance(target, str) else target
         settings = Settings(only=only, **options)
         description = describe(host.site, name, settings)
-        if description.medium == "s3":
-            host.start_s3()
-        with Lane(host.site, name, settings, description) as lane:
-            lane.inspect()
-            return {check.id: lane.run(check) for check in description.selected(only)}
+        host.server(description.medium)
+        with Runner(host.site, name, settings, description) as runner:
+            runner.inspect()
+            return {check.id: runner.run(check) for check in description.selected(only)}
 
     return run
 

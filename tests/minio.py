@@ -5,8 +5,8 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
-from conformance.rigs.s3 import servers
-from conformance.rigs.s3.endpoint import Endpoint
+from conformance.media.s3 import servers
+from conformance.media.s3.endpoint import Endpoint
 
 KEYS = {"AWS_ACCESS_KEY_ID": "a-users-own-key", "AWS_SECRET_ACCESS_KEY": "a-users-own-secret"}
 

@@ -10,7 +10,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from conformance.rigs.gates import eventually
+from conformance.process.gates import eventually
 from tests.minio import KEYS, users_store
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")

@@ -1,6 +1,5 @@
 """Try a rule on fixed and on generated inputs, and report the smallest that breaks it."""
 
-import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,9 +9,9 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
+from conformance.drivers.workspace import Workspace
 from conformance.findings import Violation
-from conformance.rigs import link
-from conformance.rigs.bench import Bench
+from conformance.process import channel, patches
 
 T = TypeVar("T")
 
@@ -24,7 +23,7 @@ class _Enough(BaseException):
 
 
 def for_all(
-    bench: Bench,
+    workspace: Workspace,
     test: Callable[[T], object],
     fixed: Iterable[T] = (),
     generated: st.SearchStrategy[T] | None = None,
@@ -36,22 +35,22 @@ def for_all(
 
     def attempt(example: T) -> None:
         shown = show(example)
-        link.record("example", shown)
+        channel.record("example", shown)
         try:
-            with bench.unless_unsupported():
+            with workspace.unless_unsupported():
                 test(example)
         except Violation as violation:
             found.append(replace(violation, example=shown))
             raise
         finally:
-            bench.trial(shown)
+            workspace.trial(shown)
 
     for example in fixed:
         with suppress(Violation):
             attempt(example)
     if generated is not None:
-        _search(attempt, generated, bench.seed, bench.by_profile(*count))
-    link.record("example", "")
+        _search(attempt, generated, workspace.seed, workspace.by_profile(*count))
+    channel.record("example", "")
     if found:
         raise min(found, key=lambda v: (v.outcome.order, len(v.example)))
 
@@ -86,11 +85,5 @@ def _search(attempt: Callable[[T], None], inputs: st.SearchStrategy[T], seed: in
 
 
 def warm_up_hypothesis() -> None:
-    """Also stops Hypothesis from drawing constants out of the source of every loaded module.
-
-    That costs seconds, and would make a seed's examples depend on the backend's source code.
-    """
-    providers = sys.modules.get("hypothesis.internal.conjecture.providers")
-    if hasattr(providers, "_get_local_constants") and hasattr(providers, "_local_constants"):
-        vars(providers)["_get_local_constants"] = lambda: vars(providers)["_local_constants"]
+    patches.keep_hypothesis_out_of_sources()
     _search(lambda _: None, st.tuples(st.integers(), st.floats(), st.text("ab")), 0, 5)

@@ -10,9 +10,9 @@ import hypothesis
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from hypothesis.strategies import SearchStrategy
 
+from conformance.drivers.workspace import Workspace
 from conformance.findings import Violation
-from conformance.rigs import link
-from conformance.rigs.bench import Bench
+from conformance.process import channel
 
 _MOST_REPLAYS = 40  # bounds how short the history gets, never whether a check fails
 
@@ -39,7 +39,7 @@ class _Failed(BaseException):
 
 
 def explore(
-    bench: Bench,
+    workspace: Workspace,
     new_world: Callable[[], World],
     actions: dict[str, SearchStrategy[Any]],
     *,
@@ -56,7 +56,7 @@ def explore(
             self.world = new_world()
 
         def judge(self, step: Callable[[], object]) -> None:
-            link.record("example", _shown(self.history))
+            channel.record("example", _shown(self.history))
             try:
                 step()
             except Violation as violation:
@@ -67,7 +67,7 @@ def explore(
             with self.world:
                 if self.history and not failed:
                     self.judge(self.world.conclude)
-                    bench.trial(_shown(self.history))
+                    workspace.trial(_shown(self.history))
 
     for method, arguments in actions.items():
         setattr(Machine, method, rule(argument=arguments)(_rule_for(method)))
@@ -82,12 +82,12 @@ def explore(
         verbosity=hypothesis.Verbosity.quiet,
     )
     with suppress(_Failed):
-        run_state_machine_as_test(hypothesis.seed(bench.seed)(Machine), settings=settings)
+        run_state_machine_as_test(hypothesis.seed(workspace.seed)(Machine), settings=settings)
     if failed:
         history, violation = _shrink(new_world, *failed[0])
         story = f"After {', '.join(map(str, history)) or 'no action'}:"
         raise replace(violation.after(story), example=_shown(history))
-    link.record("example", "")
+    channel.record("example", "")
 
 
 def _rule_for(method: str) -> Callable[[Any, Any], None]:

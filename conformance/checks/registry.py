@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from conformance.adapter import Target
+from conformance.adapter import MEDIA, Target
+from conformance.drivers.workspace import Workspace
 from conformance.findings import after
+from conformance.media import Feature, medium_named
 from conformance.results import Basis, CheckInfo
-from conformance.rigs.bench import Bench
 
 F = TypeVar("F", bound=Callable[[Any], None])
 
@@ -19,13 +20,21 @@ class Check:
     info: CheckInfo
     function: Callable[[Any], None]
     kind: str
-    medium: str | None
+    needs: Feature
     available: bool
     only_if: Callable[[Any], bool]
 
     def applies_to(self, target: Target) -> bool:
-        fits = self.available and self.kind == target.kind and self.medium in (None, target.medium)
-        return fits and self.only_if(target)
+        return self.is_for(target) and self.needs in medium_named(target.medium).features
+
+    def is_for(self, target: Target) -> bool:
+        """Whatever its medium."""
+        return self.available and self.kind == target.kind and self.only_if(target)
+
+    @property
+    def scope(self) -> str:
+        media = [name for name in MEDIA if self.needs in medium_named(name).features]
+        return f"each {self.kind}" + f" on {' or '.join(media)}" * (len(media) < len(MEDIA))
 
 
 REGISTERED: dict[str, Check] = {}
@@ -34,11 +43,10 @@ REGISTERED: dict[str, Check] = {}
 def check(
     check_id: str,
     *,
-    basis: Basis,
     likely: str,
+    basis: Basis = Basis.NO_DATA_LOSS,
     guarantee: str | None = None,
-    kind: str = "backend",
-    medium: str | None = None,
+    needs: Feature = Feature.NOTHING,
     available: bool = True,
     shares: str | None = None,
     preload: str = "",
@@ -46,6 +54,7 @@ def check(
 ) -> Callable[[F], F]:
     """The docstring's first paragraph is the rule, and the rest says how it is tried.
 
+    Its parameter is named after the kind of target: backend, manager or storage.
     `likely` is the usual cause of a failure. `available` is False if this torch lacks the feature.
     """
 
@@ -67,7 +76,8 @@ def check(
             preload,
             hasattr(function, "rank_body"),
         )
-        REGISTERED[check_id] = Check(info, function, kind, medium, available, only_if)
+        (kind,) = inspect.signature(function).parameters
+        REGISTERED[check_id] = Check(info, function, kind, needs, available, only_if)
         return function
 
     return register
@@ -78,11 +88,11 @@ def on_ranks(*worlds: int) -> Callable[[Callable[[Any], None]], Callable[[Any], 
 
     def spread(body: Callable[[Any], None]) -> Callable[[Any], None]:
         @functools.wraps(body)
-        def run(bench: Bench) -> None:
-            for world in bench.by_profile(worlds[:1], worlds):
-                with bench.unless_unsupported(), after(f"On {world} ranks:"):
-                    bench.ranks(world, functools.partial(_body_of, run, bench))
-                    bench.trial(world)
+        def run(workspace: Workspace) -> None:
+            for world in workspace.by_profile(worlds[:1], worlds):
+                with workspace.unless_unsupported(), after(f"On {world} ranks:"):
+                    workspace.ranks(world, functools.partial(_body_of, run, workspace))
+                    workspace.trial(world)
 
         vars(run)["rank_body"] = body
         return run
@@ -90,6 +100,6 @@ def on_ranks(*worlds: int) -> Callable[[Callable[[Any], None]], Callable[[Any], 
     return spread
 
 
-def _body_of(function: Callable[[Any], None], bench: Bench) -> None:
+def _body_of(function: Callable[[Any], None], workspace: Workspace) -> None:
     """The body has lost its name to its wrapper, so only the wrapper pickles by reference."""
-    vars(function)["rank_body"](bench)
+    vars(function)["rank_body"](workspace)

@@ -28,7 +28,7 @@ def explain(arguments: argparse.Namespace) -> int:
         "Rule": info.rule,
         "Basis": f"{str(info.basis).capitalize()}.",
         "Level": f"Optional guarantee {info.guarantee}." if info.guarantee else "Required.",
-        "Applies": f"To each {check.kind}{f' on {check.medium}' if check.medium else ''}"
+        "Applies": f"To {check.scope}"
         + ("." if check.available else ", but not on this release of torch."),
         "Method": info.method,
         "Likely": info.likely,

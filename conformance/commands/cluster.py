@@ -11,12 +11,12 @@ from datetime import timedelta
 from typing import Any
 
 from conformance import options
-from conformance.engine.summary import summarise
 from conformance.errors import UsageError
 from conformance.masking import masked
+from conformance.media.s3.endpoint import require_usable
 from conformance.report.files import Destinations
 from conformance.report.terminal import Terminal
-from conformance.rigs.s3.endpoint import require_usable
+from conformance.run.summary import summarise
 from conformance.settings import Settings, TargetName
 
 _PARTIAL = "`cluster` runs only the checks that need several ranks and no kills."
@@ -49,7 +49,7 @@ def cluster(arguments: argparse.Namespace) -> int:
 def _run(name: TargetName, settings: Settings, size: int, destinations: Destinations) -> int:
     import torch.distributed as dist
 
-    from conformance.cluster.rank import Rank, together
+    from conformance.run.cluster.rank import Rank, together
 
     started = time.monotonic()
     # A rank waits here for the slowest one's worker, which has its own, much shorter deadlines.

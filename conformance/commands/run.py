@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from conformance import options
-from conformance.engine.session import Session
 from conformance.errors import HarnessError, UsageError
 from conformance.report.files import Destinations
+from conformance.run.session import Session
 
 if TYPE_CHECKING:
     from conformance.plugin import Recorder

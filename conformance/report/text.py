@@ -69,6 +69,14 @@ def conclusion(report: Report) -> str:
         lines.append(labelled("Unknown", ", ".join(sorted(map(str, unknown)))))
     if tiers := report.environment.get("crash_tiers"):
         lines.append(labelled("Crashes", tiers))
+    if report.left_out:
+        medium = report.environment.get("medium", "this")
+        lines.append(
+            labelled(
+                "Left out",
+                f"{len(report.left_out)} checks that need what the {medium} medium lacks",
+            )
+        )
     if report.measurements:
         rates = (f"{name}: {rate:.0f}" for name, rate in report.measurements.items())
         lines.append(labelled("Speed", ", ".join(rates)))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from conformance import Backend, Manager, UsageError
-from conformance.rigs.gates import eventually
+from conformance.process.gates import eventually
 from conformance.states.stamped import BLANK, Stamp, Stamped
 from reference_impl import ReferenceReader, ReferenceWriter
 from tests.conftest import CHECKOUT

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from conformance.findings import NotRun
-from conformance.rigs.local import syscalls
-from conformance.rigs.local.folder import Folder
-from conformance.rigs.local.observer import observe
-from conformance.rigs.local.replay import Replay
-from conformance.rigs.snapshots import files
+from conformance.media.local import syscalls
+from conformance.media.local.folder import Folder
+from conformance.media.local.observer import observe
+from conformance.media.local.replay import Replay
+from conformance.media.snapshots import files
 
 
 def hexed(text):

@@ -7,10 +7,10 @@ import urllib.error
 import urllib.request
 
 import pytest
+from conformance.media.s3.gateway import Gateway
 
-from conformance.rigs.gates import eventually
-from conformance.rigs.s3.endpoint import Endpoint
-from conformance.rigs.s3.gateway import Gateway
+from conformance.media.s3.endpoint import Endpoint
+from conformance.process.gates import eventually
 from tests.minio import KEYS, users_store
 
 needs_minio = pytest.mark.skipif(not shutil.which("minio"), reason="needs minio on PATH")

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from conformance.rigs.gates import eventually
+from conformance.process.gates import eventually
 
 
 def survivors(scratch):

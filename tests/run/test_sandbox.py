@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from conformance.engine.sandbox import Sandbox
+from conformance.run.sandbox import Sandbox
 
 SECRETS = {
     "STORE_TOKEN": "canary-in-the-environment",

@@ -3,13 +3,13 @@
 import re
 
 import pytest
-
-from conformance import compat, results
-from conformance.engine.grading import Evidence, blames_torch
-from conformance.findings import NotRun, Violation
-from conformance.results import Basis, CheckInfo, CheckResult, Outcome, Status
 from conformance.rigs.crashes import sweeps
 from conformance.rigs.crashes.scenes import Sweep
+
+from conformance import compat, results
+from conformance.findings import NotRun, Violation
+from conformance.results import Basis, CheckInfo, CheckResult, Outcome, Status
+from conformance.run.grading import Evidence, blames_torch
 
 SIMPLE = "roundtrip.nested-keys"
 VALUES = "roundtrip.non-tensor-values"

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from conformance.checks.asynchronous.snapshots import NOT_COPIED, survives_change
 from conformance.checks.examples import for_all
 from conformance.checks.registry import check
+from conformance.drivers.async_saves import Pending, begin
+from conformance.drivers.backend import BackendDriver
 from conformance.findings import Violation, after
+from conformance.process import linux
+from conformance.process.gates import eventually
 from conformance.results import Basis, Outcome
-from conformance.rigs import linux
-from conformance.rigs.async_saves import Pending, begin
-from conformance.rigs.gates import eventually
-from conformance.rigs.subject import Subject
 from conformance.states.generations import generation, other_layout
 from conformance.states.shards import per_rank
 from conformance.states.tensors import values
@@ -28,12 +28,11 @@ _PATIENCE_SECONDS = 2.0
 
 @check(
     "async.repeated-saves",
-    basis=Basis.NO_DATA_LOSS,
     likely="A staging buffer is cached and not refreshed, or not rebuilt when the state changes.",
 )
-def repeated_saves(subject: Subject) -> None:
+def repeated_saves(backend: BackendDriver) -> None:
     """Saves through one writer each hold their own step, also when shapes or keys change."""
-    writer, state = subject.writer(subject.location()), generation(1)
+    writer, state = backend.writer(backend.location()), generation(1)
     for story, step in {
         "the first state": state,
         "the same tensors, changed in place": state,
@@ -44,16 +43,15 @@ def repeated_saves(subject: Subject) -> None:
         "other keys": other_layout(9),
     }.items():
         with after(f"Saving {story} through the same writer:"):
-            survives_change(subject, step, writer)
-        subject.trial(story)
+            survives_change(backend, step, writer)
+        backend.trial(story)
 
 
 @check(
     "async.overlapping-saves",
-    basis=Basis.NO_DATA_LOSS,
     likely="Writers share a buffer, a temporary name or other state through their class or module.",
 )
-def overlapping_saves(subject: Subject) -> None:
+def overlapping_saves(backend: BackendDriver) -> None:
     """Saves that overlap through separate writers do not mix.
 
     A second save runs from start to end while the first is held in the middle of its write. On
@@ -61,14 +59,14 @@ def overlapping_saves(subject: Subject) -> None:
     """
 
     def overlap() -> None:
-        folder = subject.folder()
+        folder = backend.folder()
         groups = [
             {"process_group": dist.new_group()} if dist.is_initialized() else {} for _ in "ab"
         ]
         options = {"hold": "item", "patience": _PATIENCE_SECONDS, **groups[0]}
-        first = begin(subject, per_rank(1), folder / "first", **options)
+        first = begin(backend, per_rank(1), folder / "first", **options)
         first.reaches_gate()
-        second = begin(subject, per_rank(3), folder / "second", **groups[1])
+        second = begin(backend, per_rank(3), folder / "second", **groups[1])
         second.must_succeed()
         with after("The first of two overlapping saves:"):
             first.must_hold_state_of_call()
@@ -76,15 +74,15 @@ def overlapping_saves(subject: Subject) -> None:
             second.must_hold_state_of_call()
 
     overlap()
-    subject.trial("one process")
-    if subject.place.profile != "quick":
+    backend.trial("one process")
+    if backend.profile != "quick":
         with after("On 2 ranks:"):
-            subject.ranks(2, overlap)
-        subject.trial("two ranks")
+            backend.ranks(2, overlap)
+        backend.trial("two ranks")
 
 
 @check("async.schedules", basis=Basis.DOCUMENTED, likely=NOT_COPIED)
-def schedules(subject: Subject) -> None:
+def schedules(backend: BackendDriver) -> None:
     """Under any schedule of saves, changes and waits, each checkpoint holds its own moment.
 
     A writer whose save has been waited for is used again.
@@ -97,10 +95,10 @@ def schedules(subject: Subject) -> None:
         drain = ["wait for oldest"] * (1 + schedule.count("save"))
         for number, step in enumerate(["save", *schedule, *drain]):
             if step == "save":
-                at = subject.location()
-                writer = idle.pop() if idle else subject.writer(at)
+                at = backend.location()
+                writer = idle.pop() if idle else backend.writer(at)
                 pending.append(
-                    (begin(subject, state, at, writer, patience=_PATIENCE_SECONDS), writer)
+                    (begin(backend, state, at, writer, patience=_PATIENCE_SECONDS), writer)
                 )
             elif step == "change in place":
                 change(state)
@@ -117,7 +115,7 @@ def schedules(subject: Subject) -> None:
     steps = ["change in place", "save", "wait for oldest", "wait for newest", "replace a tensor"]
     fixed = [[steps[i] for i in each] for each in ([0], [0, 1, 0, 3], [2, 0, 1, 4, 1])]
     generated = st.lists(st.sampled_from(steps), max_size=8)
-    for_all(subject, play, fixed, generated, (2, 12, 120), lambda s: f"# {', '.join(['save', *s])}")
+    for_all(backend, play, fixed, generated, (2, 12, 120), lambda s: f"# {', '.join(['save', *s])}")
 
 
 _ROUND, _STATE_MIB = 4, 2
@@ -136,11 +134,10 @@ def usage() -> dict[str, float]:
 
 @check(
     "async.bounded-memory",
-    basis=Basis.NO_DATA_LOSS,
     likely="Staged copies, futures, threads or files of finished saves are kept.",
     guarantee="bounded-memory",
 )
-def bounded_memory(subject: Subject) -> None:
+def bounded_memory(backend: BackendDriver) -> None:
     """Memory, threads and descriptors level off over repeated saves.
 
     Pools and caches may fill first: the check fails only if each of twelve rounds of saves in a
@@ -152,12 +149,12 @@ def bounded_memory(subject: Subject) -> None:
     def growth(writer: object) -> dict[str, float]:
         before = usage()
         for _ in range(_ROUND):
-            begin(subject, state, subject.location(), writer).must_succeed()
+            begin(backend, state, backend.location(), writer).must_succeed()
         eventually(lambda: threading.active_count() <= before["threads"], 0.1)
         return {k: n - before[k] for k, n in usage().items() if n - before[k] > allowed[k]}
 
     for story, writer in (
-        ("one writer", subject.writer(subject.location())),
+        ("one writer", backend.writer(backend.location())),
         ("new writers", None),
     ):
         for _ in range(12):
@@ -172,4 +169,4 @@ def bounded_memory(subject: Subject) -> None:
                 signature=repr(sorted(grown)),
                 staging=True,
             )
-        subject.trial(story)
+        backend.trial(story)

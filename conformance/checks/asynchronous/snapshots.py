@@ -11,10 +11,10 @@ import torch.distributed as dist
 from conformance import compat
 from conformance.checks.examples import for_all
 from conformance.checks.registry import check, on_ranks
+from conformance.drivers.async_saves import begin
+from conformance.drivers.backend import BackendDriver
 from conformance.findings import Violation, after
 from conformance.results import Basis
-from conformance.rigs.async_saves import begin
-from conformance.rigs.subject import Subject
 from conformance.states.generations import State, generation
 from conformance.states.recipes import build, noise, recipe
 from conformance.states.shards import sharded
@@ -27,14 +27,16 @@ NOT_COPIED = (
 )
 
 
-def survives_change(subject: Subject, state: State, writer: Any = None, **options: Any) -> None:
-    pending = begin(subject, state, subject.location(), writer, **options)
+def survives_change(
+    backend: BackendDriver, state: State, writer: Any = None, **options: Any
+) -> None:
+    pending = begin(backend, state, backend.location(), writer, **options)
     change(state)
     pending.must_hold_state_of_call()
 
 
 @check("async.tensors-are-staged", basis=Basis.DOCUMENTED, likely=NOT_COPIED)
-def tensors_are_staged(subject: Subject) -> None:
+def tensors_are_staged(backend: BackendDriver) -> None:
     """Tensors that change after async_save has returned are saved as they were at the call.
 
     Every dtype, 0-dim tensors, parameters, views, shared storage and nested tensors are tried.
@@ -50,9 +52,9 @@ def tensors_are_staged(subject: Subject) -> None:
         recipe("[values([2], 0), {'a': values([2], 1)}]", "{'b': {'c': values([2], 2)}}"),
         recipe("values([5 << 18], 0)", "values([2], 1).share_memory_()"),
     ]
-    rare = subject.by_profile((), DTYPES[len(COMMON_DTYPES) :])
+    rare = backend.by_profile((), DTYPES[len(COMMON_DTYPES) :])
     fixed += [recipe(noise(dtype, [4], 0)) for dtype in rare]
-    for_all(subject, lambda source: survives_change(subject, build(source)), fixed)
+    for_all(backend, lambda source: survives_change(backend, build(source)), fixed)
 
 
 class Progress:
@@ -73,70 +75,69 @@ class Progress:
     basis=Basis.DOCUMENTED,
     likely="Staging copies only tensors, or only the outer dict. Deep-copy everything else.",
 )
-def values_are_staged(subject: Subject) -> None:
+def values_are_staged(backend: BackendDriver) -> None:
     """Containers, mutable values and Stateful objects are saved as they were at the call."""
     progress = Progress()
     state: State = {"progress": progress, "nested": {"w": values((2,), 0)}}
-    pending = begin(subject, state, subject.location())
+    pending = begin(backend, state, backend.location())
     change(progress.members)
     state["nested"]["w"] = values((2,), 1)
     with after("A Stateful's tensors were changed, and a dict's entry was replaced."):
         pending.must_hold_state_of_call()
-    subject.trial("containers")
+    backend.trial("containers")
 
     state = {"list": [1, [2]], "set": {1}, "deque": collections.deque([1]), "bytes": bytearray(2)}
     state |= {"object": argparse.Namespace(step=1), "dict": {"step": 1}, "pair": (torch.ones(2), 1)}
-    pending = begin(subject, state, subject.location())
+    pending = begin(backend, state, backend.location())
     state["list"][1].append(3)
     state["set"].add(2)
     state["deque"].append(2)
     state["bytes"][0] = state["object"].step = state["dict"]["step"] = 2
     state["pair"][0].add_(1)
     pending.must_hold_state_of_call()
-    subject.trial("values")
+    backend.trial("values")
 
 
 @check("async.optimizer-step", basis=Basis.DOCUMENTED, likely=NOT_COPIED, preload=compat.COMPILER)
-def optimizer_step(subject: Subject) -> None:
+def optimizer_step(backend: BackendDriver) -> None:
     """A real optimizer step after async_save has returned does not reach the checkpoint."""
     training = Training(seed=0)
     training.step(0)
     tensors = {"model": training.model, "moments": training.optimizer.state_dict()["state"]}
     for state in (tensors, {"training": training}):
-        with subject.unless_unsupported():
-            pending = begin(subject, state, subject.location())
+        with backend.unless_unsupported():
+            pending = begin(backend, state, backend.location())
             training.step(1)
             with after("AdamW took a step."):
                 pending.must_hold_state_of_call()
-            subject.trial(tuple(state))
+            backend.trial(tuple(state))
 
 
 @check(
     "async.shards-are-staged", basis=Basis.DOCUMENTED, likely=NOT_COPIED, preload=compat.COMPILER
 )
 @on_ranks(2)
-def shards_are_staged(subject: Subject) -> None:
+def shards_are_staged(backend: BackendDriver) -> None:
     """On several ranks, DTensor shards and plain tensors are saved as at the call."""
     own = {f"rank{dist.get_rank()}": values((3,), dist.get_rank())}
-    survives_change(subject, {**sharded(generation(1, items=2, size=28)), **own})
+    survives_change(backend, {**sharded(generation(1, items=2, size=28)), **own})
 
 
 @check(
     "async.conjugate-views",
-    basis=Basis.NO_DATA_LOSS,
     likely="Staging copies a tensor's storage and forgets its flags. Use `.clone()` or `.copy_()`.",
 )
-def conjugate_views(subject: Subject) -> None:
+def conjugate_views(backend: BackendDriver) -> None:
     """Staging keeps the sign of lazily conjugated and negated views."""
 
     def save(source: str) -> None:
         try:
-            begin(subject, build(source), subject.location()).must_hold_state_of_call()
+            begin(backend, build(source), backend.location()).must_hold_state_of_call()
         except Violation as violation:
             raise replace(violation, note=compat.CONJUGATE_REPORT * violation.staging) from None
 
     lazy = ("torch.tensor([1 + 2j]).conj()", "torch.tensor([1 + 2j, 3 + 4j]).conj().imag")
-    for_all(subject, save, map(recipe, lazy))
+    for_all(backend, save, map(recipe, lazy))
 
 
 @check(
@@ -145,7 +146,7 @@ def conjugate_views(subject: Subject) -> None:
     likely="The writer reads the live state, or expects its own `stage` to have been called.",
     available=compat.HAS_STAGING_FUTURE,
 )
-def separate_futures(subject: Subject) -> None:
+def separate_futures(backend: BackendDriver) -> None:
     """With a stager that works in the background, the state may change once its future is done.
 
     The staging future must complete while the upload is held. One stager serves two saves.
@@ -153,8 +154,8 @@ def separate_futures(subject: Subject) -> None:
     stager, state = compat.background_stager(), generation(1)
     for number in (1, 2):
         with after(f"In save {number} through torch's DefaultStager:"):
-            survives_change(subject, state, async_stager=stager)
-        subject.trial(number)
+            survives_change(backend, state, async_stager=stager)
+        backend.trial(number)
 
 
 @check(
@@ -165,18 +166,18 @@ def separate_futures(subject: Subject) -> None:
     available=compat.HAS_PROCESS_MODE,
     preload=compat.COMPILER,
 )
-def process_mode(subject: Subject) -> None:
+def process_mode(backend: BackendDriver) -> None:
     """Saves in a background process hold the state as of the call, on one rank and on two."""
 
     def save_twice() -> None:
         state = {**sharded(generation(1, items=2)), "step": torch.tensor(3.0)}
-        survives_change(subject, state, **compat.process_mode())
-        writer = subject.writer(subject.location())
-        subject.save(state, None, writer)
+        survives_change(backend, state, **compat.process_mode())
+        writer = backend.writer(backend.location())
+        backend.save(state, None, writer)
         with after("With a writer that had saved before:"):
-            survives_change(subject, state, writer, **compat.process_mode())
+            survives_change(backend, state, writer, **compat.process_mode())
 
-    for world in subject.by_profile((1,), (1, 2)):
-        with subject.unless_unsupported(), after(f"In process mode, on {world} of {world} ranks:"):
-            subject.ranks(world, save_twice, spawns=True)
-            subject.trial(world)
+    for world in backend.by_profile((1,), (1, 2)):
+        with backend.unless_unsupported(), after(f"In process mode, on {world} of {world} ranks:"):
+            backend.ranks(world, save_twice, spawns=True)
+            backend.trial(world)

@@ -1,4 +1,4 @@
-"""What the remains of a wrecked save do to later and earlier checkpoints."""
+"""What the remains of a crashed or failed save do to later and earlier checkpoints."""
 
 import gc
 from collections.abc import Hashable
@@ -6,84 +6,89 @@ from contextlib import suppress
 
 from conformance.adapter import Location
 from conformance.checks.registry import check
-from conformance.findings import NotRun, Violation, after
-from conformance.results import Basis, Outcome, Restart
-from conformance.rigs.crashes import failures
-from conformance.rigs.crashes.failures import Failure
-from conformance.rigs.crashes.scenes import LOCATION, NEIGHBOURS, neighbour
-from conformance.rigs.crashes.sweeps import SHARED, Case, judge, rehearsal_of
-from conformance.rigs.holds import Hold
-from conformance.rigs.s3.backoff import shorten_sleeps
-from conformance.rigs.snapshots import content
-from conformance.rigs.subject import Subject
+from conformance.drivers.backend import BackendDriver
+from conformance.drivers.workspace import Attempt
+from conformance.faults.errors import failed_writes
+from conformance.faults.kills import kills
+from conformance.faults.saves import (
+    LOCATION,
+    NEIGHBOURS,
+    LiveSave,
+    Reloaded,
+    first_saves,
+    neighbour,
+)
+from conformance.faults.sweep import SHARED, Trial, sweep
+from conformance.findings import Violation, after
+from conformance.media.operations import Fault
+from conformance.media.snapshots import content
+from conformance.process.jobs import Job
+from conformance.results import Outcome, Restart
 from conformance.states.generations import State, other_layout
 from conformance.states.shards import sharded
 
 
-def retry(subject: Subject, case: Case, world: int, state: State) -> None:
-    at = case.scene.at
+def retry(backend: BackendDriver, trial: Trial[Reloaded], world: int, state: State) -> None:
+    at, committed, new = trial.state.folder / LOCATION, trial.restart.got, trial.scenario.new
 
     def save_and_load() -> None:
         expected = sharded(state)
-        if (error := subject.try_save(expected, at)) is not None:
-            if case.resumed.got is not Restart.NEW:
-                raise subject.refusal(state, error)
-            expected = sharded(case.scene.new)
-        subject.must_load(expected, at)
-        subject.must_list(expected, at)
+        if (error := backend.try_save(expected, at)) is not None:
+            if committed is not Restart.NEW:
+                raise backend.refusal(state, error)
+            expected = sharded(new)
+        backend.must_load(expected, at)
+        backend.must_list(expected, at)
 
-    area = subject.area(case.scene.folder)
     if not world:
         # This process is far quicker than a new one, but it is not a restart: it may have cached
-        # something of the previous wreck. So it can acquit, and only a new process convicts.
-        area.restore(case.wreck.snapshot)
+        # something of the previous trial. So it can acquit, and only a new process convicts.
+        trial.put_back()
         with suppress(Violation):
             save_and_load()
             return
-    area.restore(case.wreck.snapshot)
-    subject.ranks(world, save_and_load)
+    trial.put_back()
+    backend.ranks(world, save_and_load)
 
 
 @check(
     "crash.retry-succeeds",
-    basis=Basis.NO_DATA_LOSS,
     likely="A lock, a temporary file or a half-written file of the first attempt is in the way, or"
     " is taken for part of the second.",
     shares=SHARED,
 )
-def retry_succeeds(subject: Subject) -> None:
+def retry_succeeds(backend: BackendDriver) -> None:
     """The debris of a crashed or failed save neither blocks a retry nor leaks into it.
 
-    Each wreck is saved over with other values, and with another layout. If it had committed
+    Each crash state is saved over with other values, and with another layout. If it had committed
     whole, the retry may be refused.
     """
     tried: set[Hashable] = set()
 
-    def rule(case: Case) -> None:
-        if case.trial in tried:
+    def rule(trial: Trial[Reloaded]) -> None:
+        if trial.key in tried:
             return
-        tried.add(case.trial)
+        tried.add(trial.key)
         with after("The retry had other values."):
-            retry(subject, case, case.scene.world, case.scene.state(3))
-        if subject.place.profile != "quick":
+            retry(backend, trial, trial.scenario.world, trial.scenario.state(3))
+        if backend.profile != "quick":
             with after("The retry had another layout, and one process."):
-                retry(subject, case, 0, other_layout(3))
+                retry(backend, trial, 0, other_layout(3))
 
-    judge(subject, "crashed", "failed", rule=rule)
+    sweep(first_saves(backend), kills, failed_writes, rule=rule)
 
 
 @check(
     "crash.neighbours-survive",
-    basis=Basis.NO_DATA_LOSS,
     likely="A save rewrites, moves or cleans up something that it shares with other checkpoints.",
     shares=SHARED,
 )
-def neighbours_survive(subject: Subject) -> None:
+def neighbours_survive(backend: BackendDriver) -> None:
     """Earlier checkpoints beside a crashed or failed save are untouched."""
     loaded: set[Hashable] = set()
 
-    def rule(case: Case) -> None:
-        folder, snapshot = case.scene.folder, case.wreck.snapshot
+    def rule(trial: Trial[Reloaded]) -> None:
+        folder, snapshot = trial.state.folder, trial.state.snapshot or {}
         outside = content({k: v for k, v in snapshot.items() if k.partition("/")[0] != LOCATION})
         if outside in loaded:
             return
@@ -91,61 +96,70 @@ def neighbours_survive(subject: Subject) -> None:
         def load() -> None:
             for name in NEIGHBOURS:
                 with after(f"The earlier checkpoint {name} was loaded."):
-                    subject.must_load(neighbour(name), folder / name)
+                    backend.must_load(neighbour(name), folder / name)
 
-        subject.area(folder).restore(snapshot)
-        subject.elsewhere(load)
+        trial.put_back()
+        backend.elsewhere(load)
         loaded.add(outside)
 
-    judge(subject, "crashed", "failed", rule=rule)
+    sweep(first_saves(backend), kills, failed_writes, rule=rule)
+
+
+class Retried(LiveSave):
+    """After each fault the save is tried again. Garbage is collected only after the last."""
+
+    @property
+    def title(self) -> str:
+        return "a save that is retried"
+
+    def act(self, folder: Location, fault: Fault | None) -> Attempt:
+        gc.disable()
+        injector = self.driver.medium.injector
+        if fault and fault.aim and fault.aim.verb == "item" and not _kept:
+            injector.hold("item")  # which makes other threads outlive the save, if they can
+            injector.give_way()
+        error = self.try_act(folder, fault)
+        if fault is None:
+            return Attempt()
+        _kept.append(error)
+        injector.lift()
+        again = self.driver.try_save(self.state(3), folder / LOCATION) is None
+        return Attempt("It raised." * (error is not None), value=again)
+
+    def finish(self, job: Job) -> None:
+        job.do(_collect)
+        ending = job.workers[0].exit_normally()
+        if isinstance(ending.finding, Violation) and ending.finding.outcome is Outcome.HANG:
+            raise ending.finding.after("Saves failed and were retried.")
+
+    def restart(self, folder: Location) -> Reloaded:
+        return self.reload(folder / LOCATION, self.state(3))
+
+    def verify(self, clean: object) -> None:
+        """It was not retried."""
+
+
+_kept: list[object] = []  # a training loop keeps the exception, and all that it refers to
+
+
+def _collect() -> None:
+    _kept.clear()
+    gc.enable()
+    gc.collect()
 
 
 @check(
     "crash.retry-survives-cleanup",
-    basis=Basis.NO_DATA_LOSS,
     likely="A stream, thread or finalizer of the failed save is still alive, and later writes or"
     " deletes under the same name. Abort it before the save raises.",
-    shares=SHARED,
 )
-def retry_survives_cleanup(subject: Subject) -> None:
+def retry_survives_cleanup(backend: BackendDriver) -> None:
     """Fail, retry, collect garbage, exit: the retried checkpoint is still whole."""
-    rehearsal = rehearsal_of(subject, 0)
-    first, second = rehearsal.scene.new, rehearsal.scene.state(3)
-    planned = failures.plan(rehearsal, quick=subject.place.profile == "quick")
-    places = {failure: subject.folder() / LOCATION for failure in planned}
-
-    def fail(failure: Failure, at: Location, hold: Hold) -> tuple[BaseException | None, bool]:
-        if failure.wire is None:
-            # Holding the other threads back makes them outlive the save, if they can.
-            on_item = hold.wait_if_background if failure == planned[0] else lambda: None
-            return failures.save_with(subject, failure, first, at, on_item)
-        with subject.wire.watching(at, failure.wire) as traffic:
-            error = subject.try_save(first, at)
-        return error, traffic.fired
-
-    def fail_and_retry() -> list[Failure]:
-        shorten_sleeps()
-        gc.disable()
-        errors, retried = [], []  # a training loop keeps the exception, and all that it refers to
-        for failure, at in places.items():
-            error, struck = fail(failure, at, hold := Hold())
-            errors.append(error)
-            if struck and subject.try_save(second, at) is None:
-                retried.append(failure)
-            hold.release()
-        del error, errors
-        gc.enable()
-        gc.collect()
-        return retried
-
-    with subject.start(fail_and_retry) as worker:
-        retried = worker.ending().result()
-        ending = worker.exit_normally()
-    if not retried:
-        raise NotRun("No retry after a failed save was accepted; see crash.retry-succeeds.")
-    for failure in retried:
-        with after(f"In a save, {failure}. The retry returned, and the process ended normally."):
-            subject.must_load(second, places[failure])
-        subject.trial(failure)
-    if isinstance(ending.finding, Violation) and ending.finding.outcome is Outcome.HANG:
-        raise ending.finding.after("Saves failed and were retried.")
+    story = "The retry returned, and the process ended normally."
+    sweep(
+        [Retried(backend)],
+        failed_writes,
+        rule=lambda trial: trial.restart.must_be(Restart.NEW, after=story),
+        where=lambda trial: trial.state.attempt.value,
+        otherwise="No retry after a failed save was accepted; see crash.retry-succeeds.",
+    )

@@ -2,16 +2,13 @@
 
 from conformance.checks.crash.interrupted import returned_means_whole
 from conformance.checks.registry import check
-from conformance.findings import Violation, raise_worst
-from conformance.results import Basis, Outcome, Restart
-from conformance.rigs import link
-from conformance.rigs.crashes.restarts import restart
-from conformance.rigs.crashes.scenes import Scene
-from conformance.rigs.crashes.sweeps import Case, judge, rehearsal_of
-from conformance.rigs.local.folder import Folder
-from conformance.rigs.local.tracing import trace
-from conformance.rigs.snapshots import Snapshot, content
-from conformance.rigs.subject import Subject
+from conformance.drivers.backend import BackendDriver
+from conformance.faults.errors import failed_writes
+from conformance.faults.kills import kills
+from conformance.faults.power_loss import power_loss
+from conformance.faults.saves import Reloaded, Save, first_saves, overwrites
+from conformance.faults.sweep import Trial, sweep
+from conformance.results import Restart
 
 _NEW_NAMES = (
     "Data is rewritten under the old metadata, or the old checkpoint is removed first. Write data"
@@ -19,82 +16,46 @@ _NEW_NAMES = (
 )
 
 
-def old_or_new(case: Case) -> None:
-    returned_means_whole(case)
-    if case.resumed.got not in (Restart.OLD, Restart.NEW):
-        raise case.resumed.violation()
+def old_or_new(trial: Trial[Reloaded]) -> None:
+    returned_means_whole(trial)
+    trial.restart.must_be(Restart.OLD, Restart.NEW)
 
 
 @check(
     "crash.overwrite-is-atomic",
-    basis=Basis.NO_DATA_LOSS,
     likely=_NEW_NAMES,
     guarantee="atomic-overwrite",
 )
-def overwrite_is_atomic(subject: Subject) -> None:
+def overwrite_is_atomic(backend: BackendDriver) -> None:
     """At every crash state of an overwrite, a load gives the old checkpoint or the new one.
 
     The new state lists its keys in another order, and is saved by one process and by two ranks.
     """
-    judge(subject, "crashed", rule=old_or_new, overwrite=True, draw=True)
+    sweep(overwrites(backend), kills, rule=old_or_new, draw=True)
 
 
 @check(
     "crash.failed-overwrite-keeps-old",
-    basis=Basis.NO_DATA_LOSS,
     likely=_NEW_NAMES,
     guarantee="atomic-overwrite",
 )
-def failed_overwrite_keeps_old(subject: Subject) -> None:
+def failed_overwrite_keeps_old(backend: BackendDriver) -> None:
     """After any failed write of an overwrite, a load gives the old checkpoint or the new one."""
-    judge(subject, "failed", rule=old_or_new, overwrite=True, per_fault=True)
-
-
-def power_losses(subject: Subject, scene: Scene) -> tuple[list[str], list[tuple[str, Snapshot]]]:
-    """The save's operations, and what may be left if power fails as it returns."""
-    scene.reset(subject)
-    if not subject.on_s3:
-        traced = trace(subject, Folder(scene.folder.uri), scene.world, scene.saving(subject))
-        link.record("tier", "strace")
-        steps = traced.steps[: traced.returned]
-        return [step.operation for step in steps if not step.torn], traced.power_losses
-    subject.ranks(scene.world, scene.saving(subject))
-    subject.place.forget()
-    return [], [("the client's memory and temporary files are gone", scene.snapshot(subject))]
+    sweep(overwrites(backend), failed_writes, rule=old_or_new, draw=True)
 
 
 @check(
     "crash.survives-power-loss",
-    basis=Basis.NO_DATA_LOSS,
     likely="Flush and then fsync each file, fsync its folder after creating or renaming it, and"
     " fsync the parent of a new folder.",
     guarantee="durable",
 )
-def survives_power_loss(subject: Subject) -> None:
+def survives_power_loss(backend: BackendDriver) -> None:
     """A save that has returned survives power loss.
 
     On local disk, strace records the save, and file data and folder entries that were not
     fsynced are dropped. On S3, only the objects that the server has acknowledged are kept.
     """
-    scenes = subject.by_profile([(0, False)], [(0, False), (0, True), (2, False)])
-    for world, overwrite in scenes:
-        if world and "multiple-ranks" in subject.place.limits:
-            continue
-        try:
-            scene = rehearsal_of(subject, world, overwrite=overwrite).scene
-        except Violation as violation:
-            if overwrite and violation.outcome is Outcome.REFUSED:
-                continue
-            raise
-        operations, losses = power_losses(subject, scene)
-        listing = [f"{number:>3}  {each}" for number, each in enumerate(operations, start=1)]
-        violations = []
-        first_told = {content(left): (story, left) for story, left in reversed(losses)}
-        for story, snapshot in reversed(first_told.values()):
-            resumed = restart(subject, scene, snapshot)
-            subject.trial((world, overwrite, story))
-            if resumed.got is not Restart.NEW:
-                found = resumed.violation()
-                found.details = (*listing, "     save() returns   <== power fails", *found.details)
-                violations.append(found.after(f"Power failed after {scene.title}: {story}."))
-        raise_worst(violations)
+    saves = [*first_saves(backend), Save(backend, overwrite=True, may_refuse=True)]
+    chosen = backend.by_profile(saves[:1], saves)
+    sweep(chosen, power_loss, rule=lambda trial: trial.restart.must_be(Restart.NEW))

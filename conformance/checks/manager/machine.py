@@ -1,42 +1,45 @@
 """Generated histories of a training run, against a model of what a resume may give."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from hypothesis import strategies as st
 
 from conformance.checks.histories import World, explore
 from conformance.checks.manager.retention import BYSTANDERS
 from conformance.checks.registry import check
+from conformance.drivers.manager import ManagerDriver, TrainingJob, saving, storing
+from conformance.drivers.trainer import Trainer
+from conformance.faults.errors import write_errors
+from conformance.faults.kills import at_operations
+from conformance.faults.steps import plain_saves
+from conformance.faults.sweep import SHARED, clean_runs
 from conformance.findings import require
-from conformance.results import Basis, Outcome
-from conformance.rigs.managers.jobs import Job, Stopped, saving
-from conformance.rigs.managers.subject import ManagerSubject
-from conformance.rigs.managers.sweeps import SHARED, Rehearsal, Scene, failure_points, rehearse
-from conformance.rigs.managers.trainer import Trainer
-from conformance.rigs.snapshots import files
+from conformance.media.operations import Effect, Fault
+from conformance.media.snapshots import files
+from conformance.results import Outcome
 from conformance.states.stamped import Stamp
 
 
 class Run(World):
     """The model is `good`, the newest acknowledged step, and the saves `begun` since step 1."""
 
-    def __init__(self, subject: ManagerSubject, rehearsals: dict[bool, Rehearsal]) -> None:
+    def __init__(self, manager: ManagerDriver, faults: dict[tuple[str, bool], list[Fault]]) -> None:
         super().__init__()
-        self.subject, self.rehearsals, self.at = subject, rehearsals, subject.folder()
+        self.manager, self.faults, self.at = manager, faults, manager.folder()
         self.life = self.enter_context(ExitStack())
-        self.running: Job | None = None
-        self.background = subject.modes[-1]
+        self.running: TrainingJob | None = None
+        self.background = manager.modes[-1]
         self.good: Stamp | None = None
         self.begun: list[Stamp] = []
         self.latest = Stamp(0)
         self.foreign: list[str] = []
 
     @property
-    def job(self) -> Job:
+    def job(self) -> TrainingJob:
         """A job starts with a resume, or, the very first time, with a save."""
         if self.running is None:
             self.running = self.life.enter_context(
-                self.subject.job(self.at, background=self.background)
+                self.manager.job(self.at, background=self.background)
             )
             if self.good is None:
                 self.save(1)
@@ -65,23 +68,20 @@ class Run(World):
         self.job.do(Trainer.wait)
         self.good = self.latest
 
-    def save_and_die(self, gap_and_point: tuple[int, int]) -> None:
-        """Whatever is pending lands first, so that the kill always hits the same operation."""
-        gap, point = gap_and_point
+    def save_under(self, kind: str, gap: int, point: int) -> None:
+        """Whatever is pending lands first, so that the fault always hits the same operation."""
         self.settle()
-        if points := self.rehearsals[self.background].kill_points():
-            self.job.arm("stop", points[point % len(points)])
-        with suppress(Stopped):
-            self.save(gap)
+        faults = self.faults[kind, self.background]
+        fault = faults[point % len(faults)].by_position() if faults else None
+        if self.job.under(fault, storing(self.begin(gap))).returned:
+            self.good = self.latest
+
+    def save_and_die(self, gap_and_point: tuple[int, int]) -> None:
+        self.save_under("kill", *gap_and_point)
         self.end()
 
     def save_and_fail(self, gap_and_point: tuple[int, int]) -> None:
-        gap, point = gap_and_point
-        self.settle()
-        if points := failure_points(self.subject, self.rehearsals[self.background]):
-            self.job.arm("fail", points[point % len(points)])
-        if not self.job.attempt(saving(self.begin(gap)), Trainer.wait):
-            self.good = self.latest
+        self.save_under("error", *gap_and_point)
         self.job.attempt(Trainer.close)
         self.end()
 
@@ -89,7 +89,7 @@ class Run(World):
         self.job.finish()
         self.good = self.latest
         self.end()
-        self.background = self.subject.modes[mode % len(self.subject.modes)]
+        self.background = self.manager.modes[mode % len(self.manager.modes)]
 
     def load(self, by_number: bool) -> None:
         self.settle()
@@ -99,8 +99,8 @@ class Run(World):
             self.good = self.latest = self.job.load().must_be(*self.resumable())
 
     def add_foreign(self, name: str) -> None:
-        self.restart(self.subject.modes.index(self.background))
-        self.subject.add(self.at, {name: BYSTANDERS[name]})
+        self.restart(self.manager.modes.index(self.background))
+        self.manager.area(self.at).add({name: BYSTANDERS[name]})
         self.foreign.append(name)
 
     def end(self) -> None:
@@ -111,28 +111,29 @@ class Run(World):
         if self.running is not None or self.good is None:
             self.settle()
         self.end()
-        self.subject.resume(self.at).must_be(*self.resumable())
+        self.manager.resume(self.at).must_be(*self.resumable())
         if self.foreign:
-            lost = sorted(set(self.foreign) - files(self.subject.area(self.at).snapshot()).keys())
+            lost = sorted(set(self.foreign) - files(self.manager.area(self.at).snapshot()).keys())
             require(not lost, f"{', '.join(lost)} is gone.", Outcome.WRONG_DATA)
 
 
 @check(
     "manager.any-history-resumes",
-    kind="manager",
-    basis=Basis.NO_DATA_LOSS,
     likely="What one job leaves behind misleads a later one. The history shows which actions it"
     " takes.",
     shares=SHARED,
 )
-def any_history_resumes(subject: ManagerSubject) -> None:
+def any_history_resumes(manager: ManagerDriver) -> None:
     """After any history, a resume gives the newest acknowledged step or a later complete one.
 
     A state machine mixes saves, kills, failed writes, restarts, loads and foreign entries, with
     keep=2. Each history starts with a save of step 1. A save's first argument is how many steps
     the job has trained since, and its second picks the operation that the fault hits.
     """
-    rehearsals = {mode: rehearse(subject, Scene(mode)) for mode in subject.modes}
+    planned = {}
+    for mode, clean in zip(manager.modes, clean_runs(plain_saves(manager)), strict=True):
+        planned["kill", mode] = [f for f in at_operations(clean) if f.effect is not Effect.READS]
+        planned["error", mode] = clean.choose("errors", write_errors(clean))
     gaps = st.sampled_from([1, 2, 9, 90])
     faults = st.tuples(gaps, st.sampled_from(range(24)))
     actions: dict[str, st.SearchStrategy[object]] = {
@@ -144,5 +145,5 @@ def any_history_resumes(subject: ManagerSubject) -> None:
         "load": st.booleans(),
         "add_foreign": st.sampled_from(sorted(BYSTANDERS)),
     }
-    histories = subject.by_profile(2, 3 if subject.on_s3 else 8, 100)
-    explore(subject, lambda: Run(subject, rehearsals), actions, histories=histories, length=8)
+    histories = manager.by_profile(2, 8, 100, remote=3)
+    explore(manager, lambda: Run(manager, planned), actions, histories=histories, length=8)

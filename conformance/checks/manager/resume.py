@@ -1,27 +1,25 @@
 """Which step a manager loads when nothing goes wrong."""
 
 from conformance.checks.registry import check
+from conformance.drivers.manager import ManagerDriver, in_mode
 from conformance.findings import after
-from conformance.results import Basis
-from conformance.rigs.managers.subject import ManagerSubject, in_mode
+from conformance.media import Feature
 from conformance.states.stamped import BLANK, Stamp
 
 
 @check(
     "manager.resumes-the-newest-step",
-    kind="manager",
-    basis=Basis.NO_DATA_LOSS,
     likely="The record of the latest step is not written in this mode, or wait() returns before"
     " the save is committed.",
 )
-def resumes_the_newest_step(subject: ManagerSubject) -> None:
+def resumes_the_newest_step(manager: ManagerDriver) -> None:
     """A resume gives the newest acknowledged step, whole; in a new folder it loads nothing.
 
     A save is acknowledged once `wait` returns. The job is then killed, so `close` cannot help.
     """
-    for background in subject.modes:
-        at = subject.location()
-        with subject.job(at, background=background) as job:
+    for background in manager.modes:
+        at = manager.location()
+        with manager.job(at, background=background) as job:
             with in_mode(background, "The folder did not exist yet."):
                 job.load().must_be(BLANK)
             with in_mode(background, "Steps 10 and 20 were saved, and the same job went on."):
@@ -29,103 +27,93 @@ def resumes_the_newest_step(subject: ManagerSubject) -> None:
                 job.load().must_be(Stamp(20))
                 job.save(Stamp(30))
         with in_mode(background, "Step 30 was acknowledged, and the job was killed."):
-            subject.resume(at).must_be(Stamp(30))
-        subject.trial(background)
+            manager.resume(at).must_be(Stamp(30))
+        manager.trial(background)
     with after("The folder was empty."):
-        subject.resume(subject.folder()).must_be(BLANK)
+        manager.resume(manager.folder()).must_be(BLANK)
 
 
 @check(
     "manager.steps-order-as-numbers",
-    kind="manager",
-    basis=Basis.NO_DATA_LOSS,
     likely="Names are sorted as text, or only a fixed number of digits is read.",
 )
-def steps_order_as_numbers(subject: ManagerSubject) -> None:
+def steps_order_as_numbers(manager: ManagerDriver) -> None:
     """Step 10 is newer than step 9, to a resume and to retention.
 
     The steps gain a digit several times, up to eight, which outgrows the usual zero padding.
     """
     runs = [(8, 9, 10), (500, 2500), (99_999, 900_000, 10_000_000)]
-    at = subject.folder()
+    at = manager.folder()
     for steps in runs:
         with after(f"With keep=2, the steps went on with {list(steps)}."):
-            subject.run(at, *steps)
-            subject.must_hold(at, *map(Stamp, steps[-2:]))
-        subject.trial(steps)
+            manager.run(at, *steps)
+            manager.must_hold(at, *map(Stamp, steps[-2:]))
+        manager.trial(steps)
 
 
 @check(
     "manager.explicit-step-is-loaded",
-    kind="manager",
-    basis=Basis.NO_DATA_LOSS,
     likely="The step is ignored in favour of the latest, or is matched as a prefix of other names.",
 )
-def explicit_step_is_loaded(subject: ManagerSubject) -> None:
+def explicit_step_is_loaded(manager: ManagerDriver) -> None:
     """A load by number gives exactly that step."""
-    subject.run(at := subject.folder(), 1, 10, 12, keep=3)
-    for step, loaded in zip((12, 10, 1), subject.loads(at, 12, 10, 1), strict=True):
+    manager.run(at := manager.folder(), 1, 10, 12, keep=3)
+    for step, loaded in zip((12, 10, 1), manager.loads(at, 12, 10, 1), strict=True):
         with after("Steps 1, 10 and 12 were saved."):
             loaded.must_be(Stamp(step))
-        subject.trial(step)
+        manager.trial(step)
 
 
 @check(
     "manager.missing-step-is-an-error",
-    kind="manager",
-    basis=Basis.NO_DATA_LOSS,
     likely="A step that is not found falls through to a fresh start, or to the latest step.",
 )
-def missing_step_is_an_error(subject: ManagerSubject) -> None:
+def missing_step_is_an_error(manager: ManagerDriver) -> None:
     """Asking for a step that was never saved raises."""
-    subject.run(used := subject.folder(), 10, 20)
+    manager.run(used := manager.folder(), 10, 20)
     cases = [
-        ("The folder did not exist.", subject.location(), (10,)),
-        ("The folder was empty.", subject.folder(), (10,)),
+        ("The folder did not exist.", manager.location(), (10,)),
+        ("The folder was empty.", manager.folder(), (10,)),
         ("Only steps 10 and 20 were saved.", used, (0, 1, 15, 30)),
     ]
     for story, at, steps in cases:
-        for step, loaded in zip(steps, subject.loads(at, *steps), strict=True):
+        for step, loaded in zip(steps, manager.loads(at, *steps), strict=True):
             with after(story):
                 loaded.must_raise()
-            subject.trial((story, step))
+            manager.trial((story, step))
 
 
 @check(
     "manager.saves-hold-current-state",
-    kind="manager",
-    basis=Basis.NO_DATA_LOSS,
     likely="A state dict is taken once, at start-up or for a load, and is saved again and again.",
 )
-def saves_hold_current_state(subject: ManagerSubject) -> None:
+def saves_hold_current_state(manager: ManagerDriver) -> None:
     """Every save holds the states as they are at that step, after a resume too.
 
     As in a real optimizer, a load puts new tensors in the place of the old ones.
     """
-    for background in subject.modes:
-        at = subject.folder()
+    for background in manager.modes:
+        at = manager.folder()
         story = "One job saved steps 1 and 2. The next resumed from step 2, and saved 3 and 4."
         with in_mode(background, story):
-            subject.run(at, 1, 2, keep=4, background=background)
-            with subject.job(at, keep=4, background=background) as job:
+            manager.run(at, 1, 2, keep=4, background=background)
+            with manager.job(at, keep=4, background=background) as job:
                 job.load().must_be(Stamp(2))
                 job.save(Stamp(3), Stamp(4))
                 job.finish()
-            subject.must_hold(at, *map(Stamp, (1, 2, 3, 4)))
-        subject.trial(background)
+            manager.must_hold(at, *map(Stamp, (1, 2, 3, 4)))
+        manager.trial(background)
 
 
 @check(
     "manager.listings-are-paged",
-    kind="manager",
-    medium="s3",
-    basis=Basis.NO_DATA_LOSS,
+    needs=Feature.PAGES,
     likely="Only the first page of a listing is read. S3 gives at most 1000 keys a page.",
 )
-def listings_are_paged(subject: ManagerSubject) -> None:
+def listings_are_paged(manager: ManagerDriver) -> None:
     """A resume finds the newest step although a listing takes several pages."""
-    subject.run(at := subject.folder(), 1, 2, 3, 4, keep=4)
-    subject.wire.set_page_size(2)
+    manager.run(at := manager.folder(), 1, 2, 3, 4, keep=4)
+    manager.medium.set_page_size(2)
     with after("Four steps were saved, and the server gave two entries a page."):
-        subject.must_hold(at, Stamp(3), Stamp(4))
-    subject.trial("two entries a page")
+        manager.must_hold(at, Stamp(3), Stamp(4))
+    manager.trial("two entries a page")

@@ -10,10 +10,12 @@ import torch.distributed.checkpoint as dcp
 
 from conformance.adapter import Location
 from conformance.checks.registry import check
+from conformance.drivers.backend import BackendDriver
+from conformance.drivers.workspace import calling
 from conformance.findings import Violation, after, raise_worst, require
+from conformance.media import Feature
+from conformance.media.snapshots import Entry
 from conformance.results import Basis, Outcome
-from conformance.rigs.snapshots import Entry
-from conformance.rigs.subject import Subject
 from conformance.states.comparison import poisoned
 from conformance.states.generations import State, generation, other_layout
 
@@ -24,29 +26,29 @@ from conformance.states.generations import State, generation, other_layout
     likely="`reset` ignores its argument, or forgets the location when it has none. If an id is"
     " not the location's text, give the adapter a `checkpoint_id=` function.",
 )
-def checkpoint_id(subject: Subject) -> None:
+def checkpoint_id(backend: BackendDriver) -> None:
     """`checkpoint_id=` moves a writer or reader, and `reset()` without one leaves it in place."""
-    first, home = generation(1), subject.location()
-    writer = subject.writer(home)
-    with subject.calling("reset()"):
+    first, home = generation(1), backend.location()
+    writer = backend.writer(home)
+    with calling("reset()", Outcome.OTHER):
         writer.reset()
     with after("After reset() with no argument:"):
-        subject.save(first, None, writer)
-        reader = subject.reader(home)
-        with subject.calling("reset()"):
+        backend.save(first, None, writer)
+        reader = backend.reader(home)
+        with calling("reset()", Outcome.OTHER):
             reader.reset()
-        subject.must_load(first, None, reader)
-    subject.trial("reset()")
+        backend.must_load(first, None, reader)
+    backend.trial("reset()")
     for form in (str, Path):
-        away = subject.backend.checkpoint_id(subject.location())
+        away = backend.adapter.checkpoint_id(backend.location())
         if form is Path and not os.path.isabs(away):
             continue
         with after(f"With checkpoint_id= as a {form.__name__}, naming another location:"):
-            subject.save(generation(2), home, checkpoint_id=form(away))
+            backend.save(generation(2), home, checkpoint_id=form(away))
             with after("At the location that the writer was built for,"):
-                subject.must_load(first, home)
-            subject.must_load(generation(2), home, checkpoint_id=form(away))
-        subject.trial(form.__name__)
+                backend.must_load(first, home)
+            backend.must_load(generation(2), home, checkpoint_id=form(away))
+        backend.trial(form.__name__)
 
 
 @check(
@@ -54,48 +56,47 @@ def checkpoint_id(subject: Subject) -> None:
     basis=Basis.DOCUMENTED,
     likely="Offsets, open files, results or cached metadata outlive `reset`.",
 )
-def reuse(subject: Subject) -> None:
+def reuse(backend: BackendDriver) -> None:
     """One writer and one reader serve several locations in turn."""
     states = [generation(1), generation(2), other_layout(3), generation(1)]
-    places = [subject.location() for _ in states]
-    ids = [subject.backend.checkpoint_id(at) for at in places]
-    writer = subject.writer(places[0])
+    places = [backend.location() for _ in states]
+    ids = [backend.adapter.checkpoint_id(at) for at in places]
+    writer = backend.writer(places[0])
     for number, state in enumerate(states):
         with after(f"In save {number + 1} through one writer:"):
-            subject.save(state, None, writer, checkpoint_id=ids[number])
-    reader = subject.reader(subject.round_trip(generation(9)))
+            backend.save(state, None, writer, checkpoint_id=ids[number])
+    reader = backend.reader(backend.round_trip(generation(9)))
     for turn, number in enumerate((3, 1, 0, 2, 1)):
         with after(
             f"Load {turn + 1} through one reader asked for save {number + 1} of one writer."
         ):
-            subject.must_load(states[number], None, reader, checkpoint_id=ids[number])
-        subject.trial(turn)
+            backend.must_load(states[number], None, reader, checkpoint_id=ids[number])
+        backend.trial(turn)
 
 
 @check(
     "protocol.newer-save-is-seen",
-    basis=Basis.NO_DATA_LOSS,
     likely="Metadata, a listing or file content is cached by path for the life of the process.",
 )
-def newer_save_is_seen(subject: Subject) -> None:
+def newer_save_is_seen(backend: BackendDriver) -> None:
     """A long-lived process sees what another process has saved since it last looked."""
-    at = subject.location()
-    subject.try_load(poisoned(generation(1)), at)
-    subject.elsewhere(lambda: subject.save(generation(1), at))
+    at = backend.location()
+    backend.try_load(poisoned(generation(1)), at)
+    backend.elsewhere(lambda: backend.save(generation(1), at))
     with after("This process had looked before there was a checkpoint."):
-        reader = subject.reader(at)
-        subject.must_load(generation(1), None, reader)
-    subject.trial("created")
+        reader = backend.reader(at)
+        backend.must_load(generation(1), None, reader)
+    backend.trial("created")
     for number in (2, 3):
         newer = generation(number)
-        if subject.elsewhere(lambda: subject.try_save(newer, at) is not None):  # noqa: B023
+        if backend.elsewhere(lambda: backend.try_save(newer, at) is not None):  # noqa: B023
             return  # a backend may refuse to overwrite
         with after("This process had loaded the checkpoint that another has now replaced."):
-            subject.must_load(newer, at)
-            with subject.calling("reset()"):
+            backend.must_load(newer, at)
+            with calling("reset()", Outcome.OTHER):
                 reader.reset()
-            subject.must_load(newer, None, reader)
-        subject.trial(number)
+            backend.must_load(newer, None, reader)
+        backend.trial(number)
 
 
 @check(
@@ -103,17 +104,17 @@ def newer_save_is_seen(subject: Subject) -> None:
     basis=Basis.RELIED_ON,
     likely="`read_metadata` makes up empty metadata, or falls back to another location.",
 )
-def missing_checkpoint_raises(subject: Subject) -> None:
+def missing_checkpoint_raises(backend: BackendDriver) -> None:
     """Loading from where nothing was saved raises, even if missing keys are allowed."""
-    folder = subject.folder()
-    subject.area(folder).restore({} if subject.on_s3 else {"empty": Entry(kind="folder")})
-    subject.save(generation(1), folder / "step-10")
+    folder = backend.folder()
+    backend.area(folder).add({"empty": Entry(kind="folder")})
+    backend.save(generation(1), folder / "step-10")
     for name in ("step-1", "step-100", "empty", "no/such/parent"):
         lenient = dcp.DefaultLoadPlanner(allow_partial_load=True)
-        error = subject.try_load(poisoned(generation(1)), folder / name, planner=lenient)
+        error = backend.try_load(poisoned(generation(1)), folder / name, planner=lenient)
         story = f"A load from {name!r}, which holds no checkpoint, returned without an error."
         require(error is not None, story, Outcome.WRONG_DATA)
-        subject.trial(name)
+        backend.trial(name)
 
 
 @check(
@@ -122,79 +123,80 @@ def missing_checkpoint_raises(subject: Subject) -> None:
     likely="It must be a classmethod that answers from the id's form. If an id is not the"
     " location's text, give the adapter a `checkpoint_id=` function.",
 )
-def validate_checkpoint_id(subject: Subject) -> None:
+def validate_checkpoint_id(backend: BackendDriver) -> None:
     """`validate_checkpoint_id` accepts the backend's own ids, and answers for any other."""
-    used, unused = subject.round_trip(generation(1)), subject.location()
+    used, unused = backend.round_trip(generation(1)), backend.location()
     for built, places in (
-        (subject.writer(unused), (unused, used)),
-        (subject.reader(used), (used,)),
+        (backend.writer(unused), (unused, used)),
+        (backend.reader(used), (used,)),
     ):
         # A proxy's class lacks the method; the object that it stands for is then asked.
         owner = type(built) if hasattr(type(built), "validate_checkpoint_id") else built
         call = f"{type(built).__name__}.validate_checkpoint_id"
         for at in places:
-            with subject.calling(f"{call}(), given a location that it works with,"):
-                answer = owner.validate_checkpoint_id(subject.backend.checkpoint_id(at))
+            with calling(f"{call}(), given a location that it works with,", Outcome.OTHER):
+                answer = owner.validate_checkpoint_id(backend.adapter.checkpoint_id(at))
             require(answer, f"{call} gave {answer!r} for a location that it works with.")
-        with subject.calling(f"{call}('unknown-scheme://x/y')"):
+        with calling(f"{call}('unknown-scheme://x/y')", Outcome.OTHER):
             owner.validate_checkpoint_id("unknown-scheme://x/y")
-        subject.trial(call)
+        backend.trial(call)
 
 
-def save_or_keep(subject: Subject, state: State, at: Location, old: State | None) -> State | None:
+def save_or_keep(
+    backend: BackendDriver, state: State, at: Location, old: State | None
+) -> State | None:
     """Save over `old`, and return whichever of the two the location must now hold."""
-    return state if subject.try_save(state, at) is None else old
+    return state if backend.try_save(state, at) is None else old
 
 
 @check(
     "protocol.overwrite",
-    basis=Basis.NO_DATA_LOSS,
     likely="Files that exist are skipped, appended to or not truncated, or old ones are still read."
     " To refuse, raise before anything is written.",
 )
-def overwrite(subject: Subject) -> None:
+def overwrite(backend: BackendDriver) -> None:
     """Saving over a checkpoint gives the new one, or is refused and leaves the old one whole."""
     holds: State | None = generation(1)
-    at = subject.round_trip(generation(1))
+    at = backend.round_trip(generation(1))
     for story, state in {
         "new values": generation(3),
         "the keys in another order": generation(4),
         "fewer and smaller tensors": other_layout(5),
         "more and larger tensors": generation(6, items=6, size=1024),
     }.items():
-        holds = save_or_keep(subject, state, at, holds)
+        holds = save_or_keep(backend, state, at, holds)
         assert holds is not None
         with after(f"A save with {story} {'returned' if holds is state else 'was refused'}."):
-            subject.must_load(holds, at)
-            subject.must_list(holds, at)
-        subject.trial(story)
+            backend.must_load(holds, at)
+            backend.must_list(holds, at)
+        backend.trial(story)
 
 
-def stay_apart(subject: Subject, names: Sequence[str], *, may_refuse: bool) -> Location:
+def stay_apart(backend: BackendDriver, names: Sequence[str], *, may_refuse: bool) -> Location:
     """Save to each name in one folder, and then over each; all must load after every round.
 
     The first name is saved over last, so that a save to it cannot repair what another destroyed.
     """
-    folder, numbers = subject.folder(), itertools.count()
+    folder, numbers = backend.folder(), itertools.count()
     holds: dict[str, State | None] = {}
     broken: dict[str, Violation] = {}
     for round_of_saves in (names, names[:0:-1], names[:1]):
         for name in round_of_saves:
             state = generation(next(numbers), items=2, size=8)
             if name in holds or may_refuse:
-                holds[name] = save_or_keep(subject, state, folder / name, holds.get(name))
+                holds[name] = save_or_keep(backend, state, folder / name, holds.get(name))
                 continue
             with after(f"Beside {list(holds)}, at {name!r}:"):
-                subject.save(state, folder / name)
+                backend.save(state, folder / name)
             holds[name] = state
         for name, held in holds.items():
             try:
                 if held is not None:
-                    subject.must_load(held, folder / name)
+                    backend.must_load(held, folder / name)
             except Violation as violation:
                 story = f"After saves to each of {list(round_of_saves)}, at {name!r}:"
                 broken.setdefault(name, violation.after(story))
-            subject.trial(name)
+            backend.trial(name)
     raise_worst(broken[name] for name in names if name in broken)
     return folder
 
@@ -209,47 +211,45 @@ ODD_NAMES = (
 
 @check(
     "protocol.odd-locations",
-    basis=Basis.NO_DATA_LOSS,
     likely="The location is treated as a glob, a URL or a shell word.",
-    medium="local",
+    needs=Feature.FOLDERS,
 )
-def odd_locations(subject: Subject) -> None:
+def odd_locations(backend: BackendDriver) -> None:
     """An awkward location is refused at save or works, and never collides with another.
 
     Spaces, unicode, glob and URL characters, missing parents, a trailing slash, a relative path
     and a symbolic link are tried.
     """
     for names in (*ODD_NAMES, ("deep/er/still", "slash/")):
-        folder = stay_apart(subject, names, may_refuse=True)
+        folder = stay_apart(backend, names, may_refuse=True)
     os.chdir(folder)
     os.symlink("deep", "link")
     for name, same in (("relative", "relative"), ("link/new", "deep/new"), ("end/", "end")):
-        if subject.try_save(generation(1), replace(folder, uri=name)) is None:
+        if backend.try_save(generation(1), replace(folder, uri=name)) is None:
             with after(f"The save went to the relative path {name!r}."):
-                subject.must_load(generation(1), replace(folder, uri=name))
+                backend.must_load(generation(1), replace(folder, uri=name))
                 if not name.endswith("/"):
-                    subject.must_load(generation(1), folder / same)
-        subject.trial(name)
+                    backend.must_load(generation(1), folder / same)
+        backend.trial(name)
 
 
 @check(
     "protocol.neighbours-untouched",
-    basis=Basis.NO_DATA_LOSS,
     likely="Clean-up matches by prefix, or something is kept in the parent under a fixed name.",
 )
-def neighbours_untouched(subject: Subject) -> None:
+def neighbours_untouched(backend: BackendDriver) -> None:
     """A save disturbs no other checkpoint or file in its parent folder.
 
     Names such as LOCATION.tmp are not tried, so that a backend may stage its work there.
     """
-    stay_apart(subject, ("step-1", "step-10", "step-1.5", "step-1-best", "step"), may_refuse=False)
-    folder = subject.folder()
+    stay_apart(backend, ("step-1", "step-10", "step-1.5", "step-1-best", "step"), may_refuse=False)
+    folder = backend.folder()
     foreign = {name: Entry(b"mine") for name in ("notes.txt", "step-1.log", "step-10/notes.txt")}
-    subject.area(folder).restore(foreign)
-    subject.save(generation(1), folder / "step-1")
-    subject.try_save(generation(2), folder / "step-1")
-    now = subject.area(folder).snapshot()
+    backend.area(folder).restore(foreign)
+    backend.save(generation(1), folder / "step-1")
+    backend.try_save(generation(2), folder / "step-1")
+    now = backend.area(folder).snapshot()
     for name in foreign:
         intact = name in now and now[name].data == b"mine"
         require(intact, f"Saves to 'step-1' deleted or changed {name!r}.", Outcome.UNLOADABLE)
-        subject.trial(name)
+        backend.trial(name)

@@ -11,9 +11,10 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from conformance.adapter import Location
 from conformance.checks.registry import check
+from conformance.drivers.backend import BackendDriver
+from conformance.drivers.workspace import calling
 from conformance.findings import after, require
 from conformance.results import Basis, Outcome
-from conformance.rigs.subject import Subject
 from conformance.states.comparison import must_equal, poisoned
 from conformance.states.generations import State, generation
 from conformance.states.tensors import noise, values
@@ -56,7 +57,7 @@ class Reversing(dcp.DefaultSavePlanner):
     likely="The writer reads `planner.state_dict`, or keeps an earlier plan. Write the items of"
     " the plan given to `write_data`, with data from `resolve_data`.",
 )
-def save_planner(subject: Subject) -> None:
+def save_planner(backend: BackendDriver) -> None:
     """A writer stores the final plan's items, as the planner's `resolve_data` gives them."""
     state = generation(1)
     rounded = {key: tensor.half().float() for key, tensor in state.items()}
@@ -67,10 +68,10 @@ def save_planner(subject: Subject) -> None:
     }
     for story, (planner, expected) in cases.items():
         with after(f"The planner {story}."):
-            at = subject.location()
-            subject.save(state, at, planner=planner)
-            subject.must_load(expected, at)
-        subject.trial(story)
+            at = backend.location()
+            backend.save(state, at, planner=planner)
+            backend.must_load(expected, at)
+        backend.trial(story)
 
 
 class Detour(dcp.DefaultLoadPlanner):
@@ -110,27 +111,27 @@ class Swapping(dcp.DefaultLoadPlanner):
     likely="Look data up by `storage_index`, fill the tensor from `resolve_tensor`, and then pass"
     " that same tensor to `commit_tensor`.",
 )
-def load_planner(subject: Subject) -> None:
+def load_planner(backend: BackendDriver) -> None:
     """A reader fills the tensor from `resolve_tensor` and then commits it, once for each item."""
     state = {**generation(1, items=2), "scalar": values((), 0)}
-    at, detour = subject.location(), Detour()
-    subject.save(state, at)
+    at, detour = backend.location(), Detour()
+    backend.save(state, at)
     with after("The planner doubles each tensor in commit_tensor."):
-        subject.must_load({key: tensor * 2 for key, tensor in state.items()}, at, planner=detour)
+        backend.must_load({key: tensor * 2 for key, tensor in state.items()}, at, planner=detour)
         committed = sorted(key for key, _ in detour.commits)
         require(committed == sorted(state), f"commit_tensor was called for {committed}.")
         require(
             all(resolved for _, resolved in detour.commits),
             "commit_tensor was given another tensor than resolve_tensor had returned.",
         )
-    subject.trial("detour")
+    backend.trial("detour")
     with after("The planner sends each tensor to the other's key."):
-        subject.must_load({"w0": state["w1"], "w1": state["w0"]}, at, planner=Swapping())
-    subject.trial("swap")
-    with subject.unless_unsupported(), after("The planner sends each value to the other's key."):
-        subject.save({"w0": 10, "w1": 11}, at := subject.location())
-        subject.must_load({"w0": 11, "w1": 10}, at, planner=Swapping())
-        subject.trial("swap values")
+        backend.must_load({"w0": state["w1"], "w1": state["w0"]}, at, planner=Swapping())
+    backend.trial("swap")
+    with backend.unless_unsupported(), after("The planner sends each value to the other's key."):
+        backend.save({"w0": 10, "w1": 11}, at := backend.location())
+        backend.must_load({"w0": 11, "w1": 10}, at, planner=Swapping())
+        backend.trial("swap values")
 
 
 class Tiling(dcp.DefaultLoadPlanner):
@@ -154,16 +155,18 @@ class Tiling(dcp.DefaultLoadPlanner):
         ]
 
 
-def must_load_in_tiles(subject: Subject, state: State, at: Location, *, together: bool) -> None:
+def must_load_in_tiles(
+    backend: BackendDriver, state: State, at: Location, *, together: bool
+) -> None:
     """The last tile comes first. All tensors of `state` have the same number of dimensions."""
     target = poisoned(state)
     tiles = range(2 ** next(iter(state.values())).dim())[::-1]
     loads = [tiles] if together else [[tile] for tile in tiles]
     with after(f"The planner reads each tensor as {len(tiles)} tiles, {len(loads[0])} at a time."):
         for chosen in loads:
-            subject.load(target, at, planner=Tiling(*chosen))
+            backend.load(target, at, planner=Tiling(*chosen))
         must_equal(state, target)
-    subject.trial(len(tiles))
+    backend.trial(len(tiles))
 
 
 def matrices() -> State:
@@ -176,10 +179,10 @@ def matrices() -> State:
     likely="`storage_offsets` or `lengths` is ignored in some dimension. Narrow the stored chunk in"
     " every one.",
 )
-def partial_reads(subject: Subject) -> None:
+def partial_reads(backend: BackendDriver) -> None:
     """A ReadItem gets exactly the box of the stored chunk that it names."""
     for state in (matrices(), {"a": values((7,), 0)}, {"a": values((3, 4, 3, 5), 0)}):
-        must_load_in_tiles(subject, state, subject.round_trip(state), together=False)
+        must_load_in_tiles(backend, state, backend.round_trip(state), together=False)
 
 
 @check(
@@ -187,12 +190,12 @@ def partial_reads(subject: Subject) -> None:
     basis=Basis.RELIED_ON,
     likely="ReadItems are keyed by `storage_index`, or a stream can only go forward.",
 )
-def chunk_read_twice(subject: Subject) -> None:
+def chunk_read_twice(backend: BackendDriver) -> None:
     """Several ReadItems of one plan may read the same stored chunk.
 
     torch's planner does this when a rank holds several shards of a tensor that was saved whole.
     """
-    must_load_in_tiles(subject, matrices(), subject.round_trip(matrices()), together=True)
+    must_load_in_tiles(backend, matrices(), backend.round_trip(matrices()), together=True)
 
 
 class RawBytes(dcp.DefaultSavePlanner):
@@ -211,13 +214,13 @@ class RawBytesBack(dcp.DefaultLoadPlanner):
     likely="The backend decodes, pads or trims BYTE_IO items, or hands over a stream that is not at"
     " its start.",
 )
-def bytes_are_opaque(subject: Subject) -> None:
+def bytes_are_opaque(backend: BackendDriver) -> None:
     """`load_bytes` gets exactly the bytes that `resolve_data` gave, in whatever format."""
     state = {"a": b"not a pickle\0\0", "b": b"\xff\r\n" * 1000, "c": b"\0"}
-    at = subject.location()
-    subject.save(state, at, planner=RawBytes())
-    subject.must_load(state, at, planner=RawBytesBack())
-    subject.trial("raw bytes")
+    at = backend.location()
+    backend.save(state, at, planner=RawBytes())
+    backend.must_load(state, at, planner=RawBytesBack())
+    backend.trial("raw bytes")
 
 
 def summary(metadata: dcp.Metadata) -> dict[str, Any]:
@@ -247,19 +250,19 @@ class Noting(dcp.DefaultSavePlanner):
     basis=Basis.DOCUMENTED,
     likely="`read_metadata` rebuilds the metadata from the data, and loses part of it.",
 )
-def metadata_recovered(subject: Subject) -> None:
+def metadata_recovered(backend: BackendDriver) -> None:
     """`read_metadata` gives each item's kind, dtype, shape and chunks as `finish` received them."""
     tensors = {"a": values((2, 3), 0), "n": {"b": values((), 1).bfloat16(), "c": torch.arange(4)}}
     for state in (tensors, {**tensors, "step": 7}):
-        with subject.unless_unsupported():
-            at, planner = subject.location(), Noting()
-            subject.save(state, at, planner=planner)
-            with subject.calling("read_metadata()", Outcome.UNLOADABLE):
-                found = summary(subject.reader(at).read_metadata())
+        with backend.unless_unsupported():
+            at, planner = backend.location(), Noting()
+            backend.save(state, at, planner=planner)
+            with calling("read_metadata()", Outcome.UNLOADABLE):
+                found = summary(backend.reader(at).read_metadata())
             for key in sorted({*planner.noted, *found}):
                 was, now = planner.noted.get(key, "absent"), found.get(key, "absent")
                 require(was == now, f"{key!r} was {was}, and was read back as {now}.")
-            subject.trial(len(state))
+            backend.trial(len(state))
 
 
 class Annotating(dcp.DefaultSavePlanner):
@@ -279,19 +282,19 @@ class Annotating(dcp.DefaultSavePlanner):
     basis=Basis.DOCUMENTED,
     likely="A plan or the metadata is rebuilt without `planner_data`. Use `dataclasses.replace`.",
 )
-def planner_data_recovered(subject: Subject) -> None:
+def planner_data_recovered(backend: BackendDriver) -> None:
     """The planner's own data survives in the plans and in the metadata.
 
     torch needs it to rebuild a nested state from a checkpoint alone.
     """
-    state, at, planner = {"model": {"layers": [values((2,), 0)]}}, subject.location(), Annotating()
+    state, at, planner = {"model": {"layers": [values((2,), 0)]}}, backend.location(), Annotating()
     expected = {"model.layers.0": ("model", "layers", 0), "note": ("a", 1)}
-    subject.save(state, at, planner=planner)
+    backend.save(state, at, planner=planner)
     require(planner.received == expected, f"finish_plan got planner_data={planner.received!r}.")
-    with subject.calling("read_metadata()", Outcome.UNLOADABLE):
-        found = subject.reader(at).read_metadata().planner_data
+    with calling("read_metadata()", Outcome.UNLOADABLE):
+        found = backend.reader(at).read_metadata().planner_data
     require(found == expected, f"planner_data was {expected}, and was read back as {found!r}.")
-    subject.trial("nested")
+    backend.trial("nested")
 
 
 @check(
@@ -299,14 +302,14 @@ def planner_data_recovered(subject: Subject) -> None:
     basis=Basis.RELIED_ON,
     likely="The first item or result is taken for granted, or a future is never completed.",
 )
-def empty_plans(subject: Subject) -> None:
+def empty_plans(backend: BackendDriver) -> None:
     """A plan with no items is saved and loaded like any other."""
     with after("The state is empty."):
-        subject.round_trip({})
-    subject.trial("empty save")
-    at = subject.round_trip(generation(1))
+        backend.round_trip({})
+    backend.trial("empty save")
+    at = backend.round_trip(generation(1))
     with after("The load asks for nothing that the checkpoint has."):
         target = poisoned({"other": values((2,), 0)})
-        subject.load(target, at, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        backend.load(target, at, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
         must_equal(poisoned({"other": values((2,), 0)}), target)
-    subject.trial("empty load")
+    backend.trial("empty load")

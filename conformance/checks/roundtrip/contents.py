@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from conformance.checks.examples import for_all
 from conformance.checks.registry import check
+from conformance.drivers.backend import BackendDriver
 from conformance.findings import NotRun
+from conformance.media import Feature
 from conformance.results import Basis
-from conformance.rigs.subject import Subject
 from conformance.states import recipes
 from conformance.states.recipes import VIEWS, build, keyed, noise, recipe
 from conformance.states.tensors import COMMON_DTYPES, DTYPES
@@ -20,67 +21,63 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CUBE = "values([3, 4, 5], {})"
 
 
-def round_trip(subject: Subject, source: str) -> None:
+def round_trip(backend: BackendDriver, source: str) -> None:
     """The state is built twice, so that a writer that changes it cannot change the oracle."""
-    at = subject.location()
-    subject.save(build(source), at)
-    subject.must_load(build(source), at)
+    at = backend.location()
+    backend.save(build(source), at)
+    backend.must_load(build(source), at)
 
 
 def round_trips(
-    subject: Subject, fixed: Iterable[str], generated: st.SearchStrategy[str] | None = None
+    backend: BackendDriver, fixed: Iterable[str], generated: st.SearchStrategy[str] | None = None
 ) -> None:
-    for_all(subject, lambda source: round_trip(subject, source), fixed, generated)
+    for_all(backend, lambda source: round_trip(backend, source), fixed, generated)
 
 
 @check(
     "roundtrip.tensors",
-    basis=Basis.NO_DATA_LOSS,
     likely="The bytes, the offsets or the lookup of an item differ between writer and reader.",
 )
-def tensors(subject: Subject) -> None:
+def tensors(backend: BackendDriver) -> None:
     """Tensors of the common dtypes load exactly as they were saved."""
     plain = [recipe("values([2], 0)"), recipe(*map(CUBE.format, range(12)))]
-    round_trips(subject, plain, recipes.tensor_states())
+    round_trips(backend, plain, recipes.tensor_states())
 
 
 @check(
     "roundtrip.dtypes",
-    basis=Basis.NO_DATA_LOSS,
     likely="Data passes through NumPy, Python floats or a cast. Store `tensor.view(torch.uint8)`.",
 )
-def dtypes(subject: Subject) -> None:
+def dtypes(backend: BackendDriver) -> None:
     """Every dtype that stock torch saves keeps every valid bit pattern.
 
     Types of 8 and 16 bits are tried exhaustively. Wider ones are tried on every sign and
     exponent, on NaN payloads, subnormals and negative zero, and on random bits.
     """
     every = (recipe(f"patterns({dtype})", noise(dtype, [33], 0)) for dtype in DTYPES)
-    round_trips(subject, every, recipes.tensor_states(DTYPES))
+    round_trips(backend, every, recipes.tensor_states(DTYPES))
 
 
 @check(
     "roundtrip.scalars",
-    basis=Basis.NO_DATA_LOSS,
     likely="An empty shape is taken for no data, or a 0-dim tensor is viewed as bytes.",
 )
-def scalars(subject: Subject) -> None:
+def scalars(backend: BackendDriver) -> None:
     """Tensors with no dimensions, or with one element, load exactly."""
     shapes: tuple[list[int], ...] = ([], [1], [1, 1, 1], [1] * 8 + [2])
     fixed = [recipe(*(noise(d, s, i) for i, d in enumerate(COMMON_DTYPES))) for s in shapes]
-    round_trips(subject, fixed, recipes.tensor_states(sizes=st.integers(1, 2), least_rank=0))
+    round_trips(backend, fixed, recipes.tensor_states(sizes=st.integers(1, 2), least_rank=0))
 
 
 @check(
     "roundtrip.empty-tensors",
-    basis=Basis.NO_DATA_LOSS,
     likely="An item of zero bytes is dropped, or its zero length is taken for an error.",
 )
-def empty_tensors(subject: Subject) -> None:
+def empty_tensors(backend: BackendDriver) -> None:
     """Tensors with no elements are saved with their shape, and do not disturb the others."""
     alone = [recipe(f"values({shape}, 0)") for shape in ([0], [0, 3], [2, 0, 4])]
     among = recipe("values([2], 0)", "values([0], 0)", "values([3], 1)", "values([4, 2], 2)[4:]")
-    round_trips(subject, [*alone, among], recipes.tensor_states(sizes=st.integers(0, 2)))
+    round_trips(backend, [*alone, among], recipes.tensor_states(sizes=st.integers(0, 2)))
 
 
 @check(
@@ -89,11 +86,11 @@ def empty_tensors(subject: Subject) -> None:
     likely="The tensor's storage is written instead of its values. Call `.contiguous()`, and"
     " mind the storage offset.",
 )
-def views(subject: Subject) -> None:
+def views(backend: BackendDriver) -> None:
     """A view is saved as the values that it shows, whatever its strides and offset."""
     graph = ("torch.nn.Parameter({})", "{}.requires_grad_() * 2", "{}.view(torch.int16)")
     fixed = (recipe(view.format(CUBE.format(0))) for view in (*VIEWS, *graph))
-    round_trips(subject, fixed, recipes.view_states(shared=False))
+    round_trips(backend, fixed, recipes.view_states(shared=False))
 
 
 @check(
@@ -102,19 +99,18 @@ def views(subject: Subject) -> None:
     likely="The sign is a flag on the tensor, not in its memory. Call `.resolve_conj()` and"
     " `.resolve_neg()`.",
 )
-def conjugate_views(subject: Subject) -> None:
+def conjugate_views(backend: BackendDriver) -> None:
     """Lazily conjugated and negated views keep their signs."""
     one, many = "torch.tensor([1 + 2j])", "torch.view_as_complex(values([3, 4, 2], 0))"
     lazy = ("{}.conj()", "{}.conj().imag", "{}.conj().t()")
-    round_trips(subject, (recipe(view.format(base)) for view in lazy for base in (one, many)))
+    round_trips(backend, (recipe(view.format(base)) for view in lazy for base in (one, many)))
 
 
 @check(
     "roundtrip.shared-storage",
-    basis=Basis.NO_DATA_LOSS,
     likely="Items are deduplicated by address or by storage, which does not make them equal.",
 )
-def shared_storage(subject: Subject) -> None:
+def shared_storage(backend: BackendDriver) -> None:
     """Tensors that share storage each load with their own values."""
     pairs = [
         ("base", "base"),
@@ -125,15 +121,14 @@ def shared_storage(subject: Subject) -> None:
         ("base", "base.view(torch.int32)"),
     ]
     fixed = (recipe(*pair, given="base = values([4, 4], 0)") for pair in pairs)
-    round_trips(subject, fixed, recipes.view_states(shared=True))
+    round_trips(backend, fixed, recipes.view_states(shared=True))
 
 
 @check(
     "roundtrip.near-duplicates",
-    basis=Basis.NO_DATA_LOSS,
     likely="Items are deduplicated by a sample, a weak checksum or `==`, or without their dtype.",
 )
-def near_duplicates(subject: Subject) -> None:
+def near_duplicates(backend: BackendDriver) -> None:
     """Tensors with nearly the same content stay apart.
 
     They differ in one bit, in order, in the sign of zero, only in dtype or shape, or so that
@@ -148,15 +143,14 @@ def near_duplicates(subject: Subject) -> None:
         recipe("base", f"from_bits({same_crc}, torch.float32, [16])", given=small),
         recipe("torch.zeros(4)", "-torch.zeros(4)", "torch.zeros(4, dtype=torch.int32)"),
     ]
-    round_trips(subject, fixed)
+    round_trips(backend, fixed)
 
 
 @check(
     "roundtrip.constant-data",
-    basis=Basis.NO_DATA_LOSS,
     likely="Zeros or runs are left out, as if the target were zeroed, or compression has a limit.",
 )
-def constant_data(subject: Subject) -> None:
+def constant_data(backend: BackendDriver) -> None:
     """Tensors that are all zeros, all one value, or have long runs of zeros load exactly."""
     hole, island = "torch.zeros(70_000)", "values([2000], 0)"
     fixed = [
@@ -165,7 +159,7 @@ def constant_data(subject: Subject) -> None:
         recipe("torch.ones(300_000)", "torch.full([5000], -1)", "torch.full([5000], nan)"),
         recipe(f"torch.cat([{hole}, {island}, {hole}, {island}, {hole}])"),
     ]
-    round_trips(subject, fixed)
+    round_trips(backend, fixed)
 
 
 @check(
@@ -174,7 +168,7 @@ def constant_data(subject: Subject) -> None:
     likely="BYTE_IO items are skipped or read from their current position. Store"
     " `data.getbuffer()`, and give it back through `planner.load_bytes`.",
 )
-def non_tensor_values(subject: Subject) -> None:
+def non_tensor_values(backend: BackendDriver) -> None:
     """Values that are not tensors load as they were saved, beside tensors or alone."""
     simple = "None, True, -0.0, nan, 2**80, '', 'é\\0', b'', bytes(range(256)), [], [1, 2]"
     rich = "(0.9, (1, None)), {1, 2}, torch.Size([2]), torch.bfloat16, 1 - 2j, bytearray(b'ab')"
@@ -185,7 +179,7 @@ def non_tensor_values(subject: Subject) -> None:
         f"state = {{f't{{i}}': v for i, v in enumerate([{rich}])}}",
         recipe("bits(values([300_000], 0)).numpy().tobytes()", "(values([2], 1), 3)"),
     ]
-    round_trips(subject, fixed, recipes.value_states())
+    round_trips(backend, fixed, recipes.value_states())
 
 
 @check(
@@ -193,7 +187,7 @@ def non_tensor_values(subject: Subject) -> None:
     basis=Basis.RELIED_ON,
     likely="Dots or digits in a key are given a meaning. Treat `index.fqn` as opaque.",
 )
-def nested_keys(subject: Subject) -> None:
+def nested_keys(backend: BackendDriver) -> None:
     """Nested dicts and lists of tensors load into the same places."""
     a, b, c = (f"values([2], {seed})" for seed in range(3))
     fixed = [
@@ -202,16 +196,15 @@ def nested_keys(subject: Subject) -> None:
         f"state = {{'a': {a}, 'a.0': {b}, 'a.0.0': {c}}}",
         f"state = {{'state': {{0: {a}, 1: {b}}}, 'ordered': collections.OrderedDict(z={c})}}",
     ]
-    round_trips(subject, fixed)
+    round_trips(backend, fixed)
 
 
 @check(
     "roundtrip.odd-keys",
-    basis=Basis.NO_DATA_LOSS,
     likely="Keys are turned into file or object names, where they collide or are not allowed."
     " Name files by a counter or a hash.",
 )
-def odd_keys(subject: Subject) -> None:
+def odd_keys(backend: BackendDriver) -> None:
     """Any text is a key: empty, long, unicode, like a path, or nearly like another."""
     groups = [
         [""],
@@ -226,18 +219,17 @@ def odd_keys(subject: Subject) -> None:
     long = (
         f"state = {{'k' * {n} + str(i): values([2], i) for i in range(2)}}" for n in (300, 3000)
     )
-    round_trips(subject, [*map(keyed, groups), *long], recipes.key_states())
+    round_trips(backend, [*map(keyed, groups), *long], recipes.key_states())
 
 
 @check(
     "roundtrip.many-items",
-    basis=Basis.NO_DATA_LOSS,
     likely="A listing, a batch, a counter or a queue has a limit.",
 )
-def many_items(subject: Subject) -> None:
+def many_items(backend: BackendDriver) -> None:
     """A state of more than 1,000 items loads whole."""
-    count = subject.by_profile(1010, 1100, 11_000)
-    round_trips(subject, [f"state = {{f'w{{i}}': values([3], i) for i in range({count})}}"])
+    count = backend.by_profile(1010, 1100, 11_000)
+    round_trips(backend, [f"state = {{f'w{{i}}': values([3], i) for i in range({count})}}"])
 
 
 def around(*sizes: int) -> list[str]:
@@ -247,10 +239,9 @@ def around(*sizes: int) -> list[str]:
 
 @check(
     "roundtrip.sizes",
-    basis=Basis.NO_DATA_LOSS,
     likely="The last or a whole chunk is lost where data is split into buffers or parts.",
 )
-def sizes(subject: Subject) -> None:
+def sizes(backend: BackendDriver) -> None:
     """Tensors on both sides of common buffer and part sizes load whole.
 
     From 512 bytes to 33 MiB. The thorough profile goes on to a tensor of over 2 GiB.
@@ -259,9 +250,9 @@ def sizes(subject: Subject) -> None:
     large = [*around(4 * MIB, 16 * MIB), recipe(noise(torch.int32, [33 * MIB // 4 + 1], 0))]
     larger = around(10**7, 32 * MIB, 50 * MIB, 64 * MIB)
     quick = [*small, recipe(noise(torch.uint8, [8 * MIB + 1], 0))]
-    round_trips(subject, subject.by_profile(quick, small + large, small + large + larger))
-    if subject.place.profile == "thorough":
-        disk = subject.place.private if subject.on_s3 else subject.folder()
+    round_trips(backend, backend.by_profile(quick, small + large, small + large + larger))
+    if backend.profile == "thorough":
+        disk = backend.private if backend.has(Feature.REMOTE) else backend.folder()
         if psutil.virtual_memory().available < 10 * GIB or shutil.disk_usage(disk).free < 8 * GIB:
             raise NotRun("A tensor of 2 GiB needs 10 GiB of free memory and 8 GiB of free disk.")
-        round_trips(subject, [recipe(noise(torch.uint8, [2 * GIB + 4099], 0), "values([2], 1)")])
+        round_trips(backend, [recipe(noise(torch.uint8, [2 * GIB + 4099], 0), "values([2], 1)")])

@@ -8,9 +8,9 @@ from conformance.checks.examples import for_all
 from conformance.checks.registry import check
 from conformance.checks.roundtrip.contents import CUBE
 from conformance.compat import COMPILER
+from conformance.drivers.backend import BackendDriver
 from conformance.findings import after, require
 from conformance.results import Basis, Outcome
-from conformance.rigs.subject import Subject
 from conformance.states import recipes
 from conformance.states.comparison import frozen, leaves, must_equal, poisoned
 from conformance.states.generations import State
@@ -20,17 +20,17 @@ from conformance.states.training import Training
 
 
 def loads(
-    subject: Subject, source: str, *ways: tuple[str, Callable[[State], tuple[State, State]]]
+    backend: BackendDriver, source: str, *ways: tuple[str, Callable[[State], tuple[State, State]]]
 ) -> None:
     """Save once. Each way turns the saved state into a load target and what it must become."""
-    at = subject.location()
-    subject.save(build(source), at)
+    at = backend.location()
+    backend.save(build(source), at)
 
     def load(way: tuple[str, Callable[[State], tuple[State, State]]]) -> None:
         target, expected = way[1](build(source))
-        must_equal(expected, subject.load(target, at))
+        must_equal(expected, backend.load(target, at))
 
-    for_all(subject, load, ways, show=lambda way: f"{source}\n# loaded {way[0]}")
+    for_all(backend, load, ways, show=lambda way: f"{source}\n# loaded {way[0]}")
 
 
 def only(*keys: str) -> tuple[str, Callable[[State], tuple[State, State]]]:
@@ -46,7 +46,7 @@ def only(*keys: str) -> tuple[str, Callable[[State], tuple[State, State]]]:
     basis=Basis.RELIED_ON,
     likely="The reader walks through what is stored instead of seeking to each item of the plan.",
 )
-def subset(subject: Subject) -> None:
+def subset(backend: BackendDriver) -> None:
     """Any subset of a checkpoint loads, in any order."""
     ways = [
         only("t0"),
@@ -55,7 +55,7 @@ def subset(subject: Subject) -> None:
         only("t3", "t1"),
         only("t4", "t2", "t1", "t0", "t3"),
     ]
-    loads(subject, recipe(*map(CUBE.format, range(5))), *ways)
+    loads(backend, recipe(*map(CUBE.format, range(5))), *ways)
 
 
 @check(
@@ -64,23 +64,23 @@ def subset(subject: Subject) -> None:
     likely="The reader fills the target's memory, or a reshaped copy. Use `target.copy_(data)`"
     " on the detached target.",
 )
-def into_views(subject: Subject) -> None:
+def into_views(backend: BackendDriver) -> None:
     """A load fills a view or a parameter in place, and nothing around it."""
     source = recipe("values([3, 4], 0)")
-    at = subject.location()
-    subject.save(build(source), at)
+    at = backend.location()
+    backend.save(build(source), at)
 
     def load(view: str) -> None:
         scene = recipe("base", view, given="base = values([6, 8], 1)")
         live, wanted = build(scene), build(scene)
         wanted["t1"].detach().copy_(build(source)["t0"])
-        subject.load({"t0": live["t1"]}, at)
+        backend.load({"t0": live["t1"]}, at)
         must_equal({"the view": wanted["t1"]}, {"the view": live["t1"]})
         must_equal({"its base": wanted["t0"]}, {"its base": live["t0"]})
 
     targets = ["base[1:4, 2:6]", "base[:4, :3].t()", "base[::2, ::2]", "base.view(12, 4)[2:5]"]
     targets.append("torch.nn.Parameter(base.view(12, 4)[:3])")
-    for_all(subject, load, targets, show=lambda view: f"{source}\n# loaded into {view}")
+    for_all(backend, load, targets, show=lambda view: f"{source}\n# loaded into {view}")
 
 
 @check(
@@ -88,7 +88,7 @@ def into_views(subject: Subject) -> None:
     basis=Basis.RELIED_ON,
     likely="Stored bytes are decoded with the target's dtype. Use the saved one, then `copy_`.",
 )
-def into_another_dtype(subject: Subject) -> None:
+def into_another_dtype(backend: BackendDriver) -> None:
     """A load into another dtype converts the values, as `copy_` does."""
 
     def cast(dtype: torch.dtype) -> tuple[str, Callable[[State], tuple[State, State]]]:
@@ -99,15 +99,14 @@ def into_another_dtype(subject: Subject) -> None:
         return f"as {dtype}", convert
 
     source = recipe("values([6], 0) * 100", "(values([6], 1) * 100).bfloat16()")
-    loads(subject, source, *map(cast, (torch.float64, torch.float16, torch.int32)))
+    loads(backend, source, *map(cast, (torch.float64, torch.float16, torch.int32)))
 
 
 @check(
     "roundtrip.source-unchanged",
-    basis=Basis.NO_DATA_LOSS,
     likely="The writer works in place on what `resolve_data` returns, which is the live tensor.",
 )
-def source_unchanged(subject: Subject) -> None:
+def source_unchanged(backend: BackendDriver) -> None:
     """A save leaves the state as it was: values, shapes, strides and memory."""
 
     def layout(state: State) -> list[object]:
@@ -116,7 +115,7 @@ def source_unchanged(subject: Subject) -> None:
     def save(source: str) -> None:
         state = build(source)
         before, laid_out = frozen(state), layout(state)
-        subject.save(state, subject.location())
+        backend.save(state, backend.location())
         must_equal(before, state, verb="became")
         require(layout(state) == laid_out, "The save moved or re-laid a tensor.", Outcome.OTHER)
 
@@ -125,26 +124,25 @@ def source_unchanged(subject: Subject) -> None:
         recipe("values([3, 4], 0).t()", "torch.nn.Parameter(values([4], 1))", "values([9], 2)[2:]"),
         recipe(*(f"patterns({dtype})" for dtype in DTYPES[:4])),
     ]
-    for_all(subject, save, fixed, recipes.tensor_states(), count=(2, 8, 80))
+    for_all(backend, save, fixed, recipes.tensor_states(), count=(2, 8, 80))
 
 
 @check(
     "roundtrip.resumes-training",
-    basis=Basis.NO_DATA_LOSS,
     likely="Part of the optimizer's or scheduler's state is lost: 0-dim steps, or plain values.",
     preload=COMPILER,
 )
-def resumes_training(subject: Subject) -> None:
+def resumes_training(backend: BackendDriver) -> None:
     """A module, an optimizer and a scheduler resume training bit for bit."""
     original, resumed = Training(seed=0), Training(seed=1)
     original.step(0, 1, 2)
     resumed.step(9)  # an optimizer has no state to load into before its first step
-    at = subject.location()
-    subject.save({"training": original.state_dict()}, at)
-    subject.load({"training": resumed}, at)
+    at = backend.location()
+    backend.save({"training": original.state_dict()}, at)
+    backend.load({"training": resumed}, at)
     must_equal(original.state_dict(), resumed.state_dict())
     original.step(3, 4, 5)
     resumed.step(3, 4, 5)
     with after("Three steps after the resume,"):
         must_equal(original.state_dict(), resumed.state_dict(), verb="became")
-    subject.trial("AdamW with StepLR")
+    backend.trial("AdamW with StepLR")

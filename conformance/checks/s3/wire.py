@@ -1,107 +1,133 @@
 """Saves and loads under faults on the wire."""
 
 import gc
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterator
 
+from conformance.adapter import Location
+from conformance.checks.crash.interrupted import committed_means_whole, never_wrong
 from conformance.checks.registry import check
-from conformance.findings import raise_worst, require
-from conformance.results import Basis, Outcome
-from conformance.rigs.gates import eventually
-from conformance.rigs.s3 import storms
-from conformance.rigs.s3.backoff import shorten_sleeps
-from conformance.rigs.s3.requests import open_uploads
-from conformance.rigs.s3.storms import Attempt
-from conformance.rigs.subject import Subject
-from conformance.rigs.taps import FailAt, TappedSavePlanner
+from conformance.drivers.backend import BackendDriver
+from conformance.faults.errors import failed_requests, failed_writes
+from conformance.faults.saves import LiveSave, Load, Reloaded
+from conformance.faults.scenario import CleanRun, clean_run
+from conformance.faults.sweep import Trial, sweep
+from conformance.findings import require
+from conformance.media import Feature
+from conformance.media.operations import RAISE, Fault
+from conformance.process.gates import eventually
+from conformance.results import Outcome, Restart
 
 _ABORT_SECONDS = 3  # a native client aborts in the background
+_TRANSIENT = ("500", "503", "reset", "lost-response")
 
 
-def must_be_sound(subject: Subject, attempts: Iterable[Attempt]) -> None:
-    violations = []
-    for attempt in attempts:
-        subject.trial(attempt.fault)
-        violations += [attempt.violation] if attempt.violation else []
-    raise_worst(violations)
+class Upload(LiveSave):
+    """Of a large save, only the requests of its multipart upload are of interest."""
+
+    def wants(self, fault: Fault) -> bool:
+        fits = not self.kibibytes or fault.action == RAISE or "Upload" in str(fault.aim)
+        return fits and super().wants(fault)
+
+
+class CountedUpload(Upload):
+    """The action returns how many uploads it has left open."""
+
+    @property
+    def title(self) -> str:
+        return f"{super().title}, with its uploads counted"
+
+    def act(self, folder: Location, fault: Fault | None) -> int:
+        self.try_act(folder, fault)
+        gc.collect()
+        eventually(lambda: not self.driver.medium.open_uploads(folder), _ABORT_SECONDS)
+        return self.driver.medium.open_uploads(folder)
+
+    def restart(self, folder: Location) -> Reloaded:
+        return Reloaded(Restart.NEW)  # what it left is not in question
+
+    def verify(self, clean: CleanRun) -> None:
+        require(not clean.value, "The save returned, and an upload stayed open.")
+
+
+def uploads(backend: BackendDriver) -> Iterator[Upload]:
+    """A small save; and unless that is one, the smallest that is uploaded in parts."""
+    for mebibytes in backend.by_profile((0,), (0, 9, 17, 65)):
+        upload = Upload(backend, kibibytes=mebibytes << 10)
+        in_parts = any("Upload" in each.verb for each in clean_run(upload).operations)
+        if in_parts or not mebibytes:
+            yield upload
+        if in_parts:
+            return
+
+
+def raises_or_is_whole(trial: Trial[Reloaded]) -> None:
+    if trial.attempt.returned:
+        trial.restart.must_be(Restart.NEW, after="save() returned.")
+    committed_means_whole(trial)
+    never_wrong(trial)
 
 
 @check(
     "s3.save-under-faults",
-    basis=Basis.NO_DATA_LOSS,
     likely="An error is swallowed, or a retry sends a body that has already been read to its end.",
-    medium="s3",
-    shares="storms",
+    needs=Feature.BUCKETS,
+    shares="wire",
 )
-def save_under_faults(subject: Subject) -> None:
+def save_under_faults(backend: BackendDriver) -> None:
     """Whichever request of a save fails, the save raises or is whole.
 
     Each request meets a lasting 403, and a one-off 500, 503 SlowDown, reset and lost response.
     Those for which S3 does so also get a 200 with an error in its body.
     """
-    must_be_sound(subject, storms.on_saves(subject))
+    sweep(uploads(backend), failed_requests, rule=raises_or_is_whole)
 
 
 @check(
     "s3.load-under-faults",
-    basis=Basis.NO_DATA_LOSS,
     likely="An error or a short body is taken for data, or for an item that need not be loaded.",
-    medium="s3",
-    shares="storms",
+    needs=Feature.BUCKETS,
+    shares="wire",
 )
-def load_under_faults(subject: Subject) -> None:
+def load_under_faults(backend: BackendDriver) -> None:
     """Whichever request of a load fails, the load raises or is exact.
 
     Each request meets the faults of a save, and a body that breaks off halfway.
     """
-    must_be_sound(subject, storms.on_loads(subject))
+    sweep([Load(backend)], failed_requests, rule=lambda t: t.attempt.value.must_not_be_wrong())
 
 
 @check(
     "s3.transient-errors-are-retried",
-    basis=Basis.NO_DATA_LOSS,
     likely="Retries are off or leave out some requests, or a retried request is not idempotent.",
-    medium="s3",
+    needs=Feature.BUCKETS,
     guarantee="retries-transient-errors",
-    shares="storms",
+    shares="wire",
 )
-def transient_errors_are_retried(subject: Subject) -> None:
+def transient_errors_are_retried(backend: BackendDriver) -> None:
     """A save or a load succeeds despite one 500, 503, reset or lost response at any request."""
-    for what, storm in (("save", storms.on_saves), ("load", storms.on_loads)):
-        attempts = [each for each in storm(subject) if each.fault.action in storms.TRANSIENT]
-        must_be_sound(subject, attempts)
-        for attempt in attempts:
-            story = f"{attempt.fault}, and the {what} raised {attempt.error}"
-            require(not attempt.error, story, Outcome.REFUSED)
+
+    def rule(trial: Trial[Reloaded]) -> None:
+        require(not trial.attempt.error, trial.attempt.error, Outcome.REFUSED)
+        (trial.attempt.value or trial.restart).must_be(Restart.NEW)
+
+    def is_transient(trial: Trial[Reloaded]) -> bool:
+        return bool(trial.state.fault and trial.state.fault.action in _TRANSIENT)
+
+    sweep([*uploads(backend), Load(backend)], failed_requests, rule=rule, where=is_transient)
 
 
 @check(
     "s3.uploads-are-aborted",
-    basis=Basis.NO_DATA_LOSS,
     likely="A multipart upload is not aborted when its save fails, so its parts are still billed.",
-    medium="s3",
+    needs=Feature.BUCKETS,
     guarantee="leaves-no-uploads",
+    shares="wire",
 )
-def uploads_are_aborted(subject: Subject) -> None:
+def uploads_are_aborted(backend: BackendDriver) -> None:
     """A save leaves no multipart upload open, whether it returns or raises."""
 
-    def must_leave_none(story: str) -> None:
-        def settled() -> bool:
-            return not open_uploads(subject.wire.log(start))
+    def rule(trial: Trial[Reloaded]) -> None:
+        require(not trial.attempt.value, "Afterwards, an upload stayed open.")
 
-        require(eventually(settled, _ABORT_SECONDS), f"{story}, and an upload stayed open.")
-        subject.trial(story)
-
-    shorten_sleeps()
-    start = subject.wire.arm(None)
-    size, uploads = storms.multipart_save(subject)
-    state = storms.state_of(size)
-    must_leave_none("A save returned")
-    for _, aim in uploads:
-        if aim.operation != "CreateMultipartUpload":
-            storms.strike(subject, aim, subject.location, partial(subject.try_save, state))
-            must_leave_none(str(aim))
-    for key in state:
-        subject.try_save(state, subject.location(), planner=TappedSavePlanner(FailAt(key)))
-        gc.collect()
-        must_leave_none(f"The planner raised an error at {key!r}")
+    *_, largest = uploads(backend)
+    sweep([CountedUpload(backend, kibibytes=largest.kibibytes)], failed_writes, rule=rule)

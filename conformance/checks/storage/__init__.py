@@ -5,6 +5,4 @@ from importlib.util import find_spec
 
 from conformance.checks.registry import check
 
-storage_check = functools.partial(
-    check, kind="storage", available=find_spec("torch_checkpointing") is not None
-)
+storage_check = functools.partial(check, available=bool(find_spec("torch_checkpointing")))

@@ -2,27 +2,31 @@
 
 import array
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.adapter import Location
 from conformance.checks.examples import for_all
 from conformance.checks.storage import storage_check
-from conformance.findings import NotRun, Violation, after, describe, require
+from conformance.drivers.storage import Shelf, StorageDriver, must_match, payload
+from conformance.drivers.workspace import calling
+from conformance.faults.errors import failed_writes
+from conformance.faults.scenario import Scenario
+from conformance.faults.sweep import Trial, sweep
+from conformance.findings import Violation, after, describe, require
+from conformance.media.operations import Fault
 from conformance.results import Basis, Outcome
-from conformance.rigs.local.write_errors import SizeLimit
-from conformance.rigs.s3.requests import aims
-from conformance.rigs.storages import Shelf, StorageSubject, calling, must_match, payload
 
 MIB = 1 << 20
 
 
-def sizes(subject: StorageSubject) -> list[int]:
+def sizes(storage: StorageDriver) -> list[int]:
     """Around the block sizes of disks, and past the part sizes of object stores."""
-    large = subject.by_profile([], [17 * MIB + 3], [5 * MIB, 8 * MIB, 16 * MIB, 70 * MIB])
+    large = storage.by_profile([], [17 * MIB + 3], [5 * MIB, 8 * MIB, 16 * MIB, 70 * MIB])
     return [0, 1, 511, 512, 4095, 4096, 4097, 65_537, *large]
 
 
@@ -63,16 +67,19 @@ def write_pieces(
     basis=Basis.DOCUMENTED,
     likely="Direct I/O needs aligned sizes and buffers, or the last part of an upload is dropped.",
 )
-def writes_any_size(subject: StorageSubject) -> None:
+def writes_any_size(storage: StorageDriver) -> None:
     """`read` and `getsize` give back what `write` was given, in every variant of the storage.
 
     Another instance of the storage does the reading.
     """
-    for variant, config in {"": subject.adapter.config, **subject.adapter.variants}.items():
-        shelf = subject.shelf(config=config)
-        other = subject.shelf_at(shelf.at, config)
-        for size in sizes(subject):
-            subject.trial((variant, size))
+    for variant, config in {
+        "": storage.storage_adapter.config,
+        **storage.storage_adapter.variants,
+    }.items():
+        shelf = storage.shelf(config=config)
+        other = storage.shelf_at(shelf.at, config)
+        for size in sizes(storage):
+            storage.trial((variant, size))
             with after(f"With {variant + ' and ' if variant else ''}a size of {size}:"):
                 shelf.call("write", name := f"file-{size}", data := payload(size))
                 other.must_read(name, data)
@@ -85,9 +92,9 @@ def writes_any_size(subject: StorageSubject) -> None:
     basis=Basis.DOCUMENTED,
     likely="len() of a buffer counts its items, not its bytes, or the buffer is kept uncopied.",
 )
-def writes_any_buffer(subject: StorageSubject) -> None:
+def writes_any_buffer(storage: StorageDriver) -> None:
     """`write` stores all bytes of any contiguous buffer, as they were at the call."""
-    shelf, data = subject.shelf(), payload(960)
+    shelf, data = storage.shelf(), payload(960)
     buffers: dict[str, Any] = {
         "bytearray": bytearray(data),
         "memoryview": memoryview(bytearray(b"<" + data + b">"))[1:-1],
@@ -96,7 +103,7 @@ def writes_any_buffer(subject: StorageSubject) -> None:
         "numpy-array": np.frombuffer(data, np.int16).reshape(8, 60).copy(),
     }
     for name, buffer in buffers.items():
-        subject.trial(name)
+        storage.trial(name)
         shelf.call("write", name, buffer)
         memoryview(buffer).cast("B")[:] = bytes(len(data))
         shelf.must_read(name, data)
@@ -107,12 +114,12 @@ def writes_any_buffer(subject: StorageSubject) -> None:
     basis=Basis.RELIED_ON,
     likely="The file is opened without truncation, or a cache outlives the write.",
 )
-def writes_replace(subject: StorageSubject) -> None:
+def writes_replace(storage: StorageDriver) -> None:
     """Writing to an existing file replaces all of it, for every instance of the storage."""
-    shelf = subject.shelf()
-    other = subject.shelf_at(shelf.at)
+    shelf = storage.shelf()
+    other = storage.shelf_at(shelf.at)
     for seed, (streamed, size) in enumerate(itertools.product((False, True), (900, 40, 40, 0))):
-        subject.trial(seed)
+        storage.trial(seed)
         data = payload(size, seed)
         with after(f"Write number {seed + 1} to one file had {size} bytes."):
             if streamed:
@@ -130,9 +137,9 @@ def writes_replace(subject: StorageSubject) -> None:
     basis=Basis.RELIED_ON,
     likely="A write is short, its buffer is kept uncopied, or the tail is not flushed on exit.",
 )
-def streams_write_any_pieces(subject: StorageSubject) -> None:
+def streams_write_any_pieces(storage: StorageDriver) -> None:
     """When a write stream's `with` block ends, the file holds every piece, in order."""
-    shelf, names = subject.shelf(), itertools.count()
+    shelf, names = storage.shelf(), itertools.count()
 
     def test(lengths: list[int]) -> None:
         pieces = [payload(length, seed) for seed, length in enumerate(lengths)]
@@ -141,9 +148,9 @@ def streams_write_any_pieces(subject: StorageSubject) -> None:
                 write_pieces(shelf, name := f"file-{next(names)}", pieces, method)
                 shelf.must_read(name, b"".join(pieces))
 
-    large = subject.by_profile([], [[3, 6 * MIB, 5, 3 * MIB + 1, 7]])
+    large = storage.by_profile([], [[3, 6 * MIB, 5, 3 * MIB + 1, 7]])
     fixed = [[], [0], [1, 1], [30, 0, 4096, 4097, 2], [70_000, 70_000, 1], *large]
-    for_all(subject, test, fixed, st.lists(st.integers(0, 10_000), max_size=6), (2, 4, 100))
+    for_all(storage, test, fixed, st.lists(st.integers(0, 10_000), max_size=6), (2, 4, 100))
 
 
 def take(stream: Any, count: int, *, into: bool) -> bytes:
@@ -170,16 +177,16 @@ def take(stream: Any, count: int, *, into: bool) -> bytes:
     basis=Basis.DOCUMENTED,
     likely="A range is off by one, the position stays, or readinto() miscounts at the end.",
 )
-def streams_read_in_parts(subject: StorageSubject) -> None:
+def streams_read_in_parts(storage: StorageDriver) -> None:
     """`read(n)` and `readinto` give a file's bytes in order, and nothing once it has ended.
 
     Each `ReadArgs` is tried, with two streams open at once.
     """
     contents = {f"file-{size}": payload(size) for size in (0, 150_001)}
-    shelf = subject.shelf(contents)
+    shelf = storage.shelf(contents)
     for name, data in contents.items():
         for (way, options), into in itertools.product(ways_to_read(len(data)), (False, True)):
-            subject.trial((name, way, into))
+            storage.trial((name, way, into))
             what = f"{'readinto' if into else 'read'}() on {name}, with {way},"
             with (
                 calling(what, Outcome.UNLOADABLE),
@@ -203,13 +210,13 @@ def streams_read_in_parts(subject: StorageSubject) -> None:
     basis=Basis.RELIED_ON,
     likely="seek() ignores `whence`, does not return the position, or leaves a stale read-ahead.",
 )
-def streams_seek(subject: StorageSubject) -> None:
+def streams_seek(storage: StorageDriver) -> None:
     """A read stream can seek, returns and tells its position, and reads on from there."""
     data = payload(size := 150_001)
-    shelf = subject.shelf({"file": data})
+    shelf = storage.shelf({"file": data})
     moves = [(100_000, 0), (3, 0), (500, 1), (-300, 1), (-22, 2), (0, 2), (65_530, 0), (0, 0)]
     for way, options in ways_to_read(size):
-        subject.trial(way)
+        storage.trial(way)
         with calling(f"A stream with {way}"), shelf.call("stream_read", "file", options) as stream:
             position = 0
             for number, (offset, whence) in enumerate(moves):
@@ -227,11 +234,11 @@ def streams_seek(subject: StorageSubject) -> None:
     basis=Basis.DOCUMENTED,
     likely="known_size_bytes is trusted. Compare it with the size in the storage's response.",
 )
-def known_size_is_validated(subject: StorageSubject) -> None:
+def known_size_is_validated(storage: StorageDriver) -> None:
     """With a wrong `known_size_bytes`, a read raises or still gives the whole file."""
-    shelf = subject.shelf({"file": (data := payload(1000))})
+    shelf = storage.shelf({"file": (data := payload(1000))})
     for claimed, whole in itertools.product((600, 1400), (True, False)):
-        subject.trial((claimed, whole))
+        storage.trial((claimed, whole))
         try:
             got = shelf.call(
                 "read", "file", read_args(known_size_bytes=claimed, pre_read_full_file=whole)
@@ -246,83 +253,63 @@ def known_size_is_validated(subject: StorageSubject) -> None:
     basis=Basis.DOCUMENTED,
     likely="The client's own error is passed on, or a missing file is taken for an empty one.",
 )
-def missing_file_raises(subject: StorageSubject) -> None:
+def missing_file_raises(storage: StorageDriver) -> None:
     """`read` and `getsize` of a file that does not exist raise FileNotFoundError."""
-    shelf = subject.shelf({"file-10": b"data", "deleted": b"data"})
+    shelf = storage.shelf({"file-10": b"data", "deleted": b"data"})
     shelf.call("getsize", "deleted")
     shelf.call("delete", "deleted")
     calls = [("read",), ("read", read_args(pre_read_full_file=False)), ("getsize",)]
     for name, (method, *more) in itertools.product(("file-1", "no/file", "deleted"), calls):
-        subject.trial((name, method, bool(more)))
+        storage.trial((name, method, bool(more)))
         error = shelf.error_of(method, name, *more)
         require(error is not None, f"{method}({name!r}) returned.", Outcome.WRONG_DATA)
         if error is not None and not isinstance(error, FileNotFoundError):
             raise Violation(Outcome.OTHER, f"{method}({name!r}) raised {describe(error)}.")
 
 
+@dataclass(frozen=True)
+class Write(Scenario[Location]):
+    one_job = True
+
+    driver: StorageDriver = field(repr=False)
+    way: str = "write()"
+    size: int = 3000
+
+    @property
+    def title(self) -> str:
+        return f"{self.way} with {self.size} bytes"
+
+    def act(self, folder: Location, fault: Fault | None) -> None:
+        shelf, data = self.driver.shelf_at(folder), payload(self.size)
+        if self.way == "rename()":
+            shelf.fill({"tmp/file": data, "tmp/other": data})
+            shelf.call("rename", "tmp", shelf.root / "done", is_directory=True)
+            return
+        shelf.call("mkdir", "done")
+        if self.way == "write()":
+            shelf.call("write", "done/file", data)
+        else:
+            write_pieces(shelf, "done/file", [data])
+
+    def restart(self, folder: Location) -> Location:
+        return folder
+
+
 @storage_check(
     "storage.failed-write-is-reported",
-    basis=Basis.NO_DATA_LOSS,
     likely="An error is caught, often in close(), or a short write is taken for a whole one.",
 )
-def failed_write_is_reported(subject: StorageSubject) -> None:
+def failed_write_is_reported(storage: StorageDriver) -> None:
     """A write, stream or rename that returns has stored every byte.
 
-    Locally the OS cuts the file short. On S3 each write request is denied in turn.
+    Locally each operation fails, and the OS cuts the file short. On S3 each write request is denied in turn.
     """
-    small, large = payload(3000), payload(subject.by_profile(200_000, 9 * MIB))
 
-    def commit(shelf: Shelf) -> None:
-        shelf.fill({"tmp/file": small, "tmp/other": small})
-        shelf.call("rename", "tmp", shelf.root / "done", is_directory=True)
+    def rule(trial: Trial[Location]) -> None:
+        if trial.attempt.returned:
+            with after("It returned."):
+                storage.shelf_at(trial.restart).must_read("done/file", payload(trial.scenario.size))
 
-    cases: list[tuple[str, str, bytes, Callable[[Shelf], object]]] = [
-        ("write()", "file", small, lambda shelf: shelf.call("write", "file", small)),
-        ("A small stream", "file", small, lambda shelf: write_pieces(shelf, "file", [small])),
-        ("A large stream", "file", large, lambda shelf: write_pieces(shelf, "file", [large])),
-        ("A directory's rename", "done/file", small, commit),
-    ]
-    hit = False
-    for what, name, data, action in cases:
-        for story, shelf, returned in under_faults(subject, action, len(data)):
-            hit = True
-            subject.trial((what, story))
-            if returned:
-                with after(f"{what} returned although {story}."):
-                    subject.shelf_at(shelf.at).must_read(name, data)
-    if not hit:
-        raise NotRun("No injected fault fired. The storage must write under its location.")
-
-
-def under_faults(
-    subject: StorageSubject, action: Callable[[Shelf], object], size: int
-) -> Iterator[tuple[str, Shelf, bool]]:
-    """For each fault that fired, its story, the shelf, and whether `action` returned."""
-
-    def returns(shelf: Shelf) -> bool:
-        with suppress(Violation):
-            action(shelf)
-            return True
-        return False
-
-    if subject.on_s3:
-        shelf = subject.shelf()
-        with subject.wire.watching(shelf.at) as clean:
-            action(shelf)
-        for request, aim in aims(clean.requests, shelf.at.prefix):
-            if request.writes:
-                shelf = subject.shelf()
-                with subject.wire.watching(shelf.at, aim) as traffic:
-                    returned = returns(shelf)
-                if traffic.fired:
-                    yield str(aim), shelf, returned
-        return
-    for cut in (0, size // 2, size - 1):
-        shelf, limit = subject.shelf(), SizeLimit(cut)
-        limit.impose()
-        try:
-            returned = returns(shelf)
-        finally:
-            limit.lift()
-        if limit.was_hit(shelf.at.uri):
-            yield f"no file could grow past {cut} bytes", shelf, returned
+    writes = [Write(storage, way=way) for way in ("write()", "stream_write()", "rename()")]
+    large = Write(storage, way="stream_write()", size=storage.by_profile(200_000, 9 * MIB))
+    sweep([*writes, large], failed_writes, rule=rule)

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from conformance.checks.storage import storage_check
+from conformance.drivers.storage import Shelf, StorageDriver, completed, payload
+from conformance.drivers.workspace import calling
 from conformance.findings import after, require
+from conformance.media import Feature
 from conformance.results import Basis, Outcome
-from conformance.rigs.storages import Shelf, StorageSubject, calling, completed, payload
 
 # Names that begin alike, which a storage that matches by prefix confuses.
 TREE = {
@@ -35,21 +37,21 @@ def must_list(shelf: Shelf, name: str, expected: list[str]) -> None:
     basis=Basis.DOCUMENTED,
     likely="A key prefix is matched without its slash, or only objects count as existing.",
 )
-def exists_and_isdir_agree(subject: StorageSubject) -> None:
+def exists_and_isdir_agree(storage: StorageDriver) -> None:
     """`exists` is true of files and directories, `isdir` of directories, and neither of the rest.
 
     What another instance has stored counts too, even if it was asked for in vain before.
     """
-    shelf = subject.shelf()
+    shelf = storage.shelf()
     must_see(shelf, "step-1", exists=False, isdir=False)
     must_see(shelf, "step-1/a", exists=False, isdir=False)
-    subject.shelf_at(shelf.at).fill(TREE)
+    storage.shelf_at(shelf.at).fill(TREE)
     for name, data in completed(TREE).items():
         must_see(shelf, name, exists=True, isdir=data is None)
-        subject.trial(name)
+        storage.trial(name)
     for name in ("step", "step-1/a.b", "step-1/su", "step-2/a", "step-1.log/a"):
         must_see(shelf, name, exists=False, isdir=False)
-        subject.trial(name)
+        storage.trial(name)
 
 
 @storage_check(
@@ -57,16 +59,16 @@ def exists_and_isdir_agree(subject: StorageSubject) -> None:
     basis=Basis.RELIED_ON,
     likely="Parents are not created, or an existing directory is refused or emptied.",
 )
-def mkdir_creates(subject: StorageSubject) -> None:
+def mkdir_creates(storage: StorageDriver) -> None:
     """`mkdir` makes a directory and its parents, and leaves an existing one as it is.
 
     On S3, a directory need not exist until it has a file.
     """
-    shelf = subject.shelf()
+    shelf = storage.shelf()
     for name, options in ("a/b/c", {}), ("d", {"recursive": False}):
-        subject.trial(name)
+        storage.trial(name)
         shelf.call("mkdir", name, **options)
-        if not subject.on_s3:
+        if storage.has(Feature.FOLDERS):
             must_see(shelf, name, exists=True, isdir=True)
             must_list(shelf, name, [])
         shelf.call("write", f"{name}/file", b"data")
@@ -81,12 +83,12 @@ def mkdir_creates(subject: StorageSubject) -> None:
     basis=Basis.RELIED_ON,
     likely="The listing has whole paths, trailing slashes, deeper entries or only its first page.",
 )
-def ls_gives_child_names(subject: StorageSubject) -> None:
+def ls_gives_child_names(storage: StorageDriver) -> None:
     """`ls` gives the bare name of each direct child, once.
 
     On S3 it is tried again with two entries a page, and locally with 1100 entries.
     """
-    shelf = subject.shelf(TREE)
+    shelf = storage.shelf(TREE)
     children = {
         "": ["step-1", "step-10", "step-1.log", "empty-file"],
         "step-1": ["a", "a.bak", ".hidden", "sub"],
@@ -94,14 +96,14 @@ def ls_gives_child_names(subject: StorageSubject) -> None:
     }
     for name, expected in children.items():
         must_list(shelf, name, expected)
-        subject.trial(name)
+        storage.trial(name)
     with after("Another instance added a file."):
-        subject.shelf_at(shelf.at).call("write", "step-1/sub/c", b"data")
+        storage.shelf_at(shelf.at).call("write", "step-1/sub/c", b"data")
         must_list(shelf, "step-1/sub", ["b", "c"])
-    if subject.on_s3:
-        subject.wire.set_page_size(2)
+    if storage.has(Feature.PAGES):
+        storage.medium.set_page_size(2)
         with after("The server gave two entries a page."):
-            must_list(subject.shelf_at(shelf.at), "step-1", children["step-1"])
+            must_list(storage.shelf_at(shelf.at), "step-1", children["step-1"])
     else:
         shelf.fill(dict.fromkeys((f"many/{n}" for n in range(1100)), b""))
         count = len(set(shelf.call("ls", "many")))
@@ -113,9 +115,9 @@ def ls_gives_child_names(subject: StorageSubject) -> None:
     basis=Basis.DOCUMENTED,
     likely="The pattern is taken for a prefix, `*` crosses slashes, or matches are bare names.",
 )
-def glob_matches_one_level(subject: StorageSubject) -> None:
+def glob_matches_one_level(storage: StorageDriver) -> None:
     """`glob` gives the whole path of each matching child, and nothing for a missing directory."""
-    shelf = subject.shelf(TREE)
+    shelf = storage.shelf(TREE)
     for pattern, names in {
         "step-*": ["step-1", "step-1.log", "step-10"],
         "step-?": ["step-1"],
@@ -123,7 +125,7 @@ def glob_matches_one_level(subject: StorageSubject) -> None:
         "*.json": [],
         "missing/*": [],
     }.items():
-        subject.trial(pattern)
+        storage.trial(pattern)
         with calling(f"glob({pattern!r})"):
             found = sorted(map(Path, shelf.storage.glob(str(shelf.root / pattern))))
         told = [str(path).removeprefix(f"{shelf.root}/") for path in found]
@@ -136,11 +138,11 @@ def glob_matches_one_level(subject: StorageSubject) -> None:
     basis=Basis.DOCUMENTED,
     likely="The path is taken for a prefix, or deletion is recursive.",
 )
-def delete_removes_one_file(subject: StorageSubject) -> None:
+def delete_removes_one_file(storage: StorageDriver) -> None:
     """`delete` removes the file that it is given, and nothing else."""
-    shelf, left = subject.shelf(TREE), dict(TREE)
+    shelf, left = storage.shelf(TREE), dict(TREE)
     for name in ("step-1/a", "empty-file"):
-        subject.trial(name)
+        storage.trial(name)
         with after(f"After delete({name!r}):"):
             shelf.call("delete", name)
             del left[name]
@@ -156,20 +158,18 @@ def delete_removes_one_file(subject: StorageSubject) -> None:
     basis=Basis.RELIED_ON,
     likely="The prefix lacks its slash, or only one level or one page of keys is deleted.",
 )
-def rmdir_removes_one_tree(subject: StorageSubject) -> None:
+def rmdir_removes_one_tree(storage: StorageDriver) -> None:
     """`rmdir` removes a directory with all that is in it, and nothing else.
 
     Managers delete old steps with it. On S3 the server gives two entries a page.
     """
-    shelf = subject.shelf({**TREE, "hollow": None})
-    if subject.on_s3:
-        subject.wire.set_page_size(2)
+    shelf = storage.shelf({**TREE, "hollow": None})
+    storage.medium.set_page_size(2)
     for name in ("step-1", "hollow"):
         if shelf.call("exists", name):
-            subject.trial(name)
+            storage.trial(name)
             shelf.call("rmdir", name)
-    if subject.on_s3:
-        subject.wire.set_page_size(0)
+    storage.medium.set_page_size(0)
     with after("After rmdir('step-1') and rmdir('hollow'):"):
         for name in ("step-1/sub/b", "step-1/a", "step-1", "hollow"):
             must_see(shelf, name, exists=False, isdir=False)
@@ -178,17 +178,16 @@ def rmdir_removes_one_tree(subject: StorageSubject) -> None:
 
 @storage_check(
     "storage.names-are-literal",
-    basis=Basis.NO_DATA_LOSS,
     likely="A path is taken for a glob or a URL, or is quoted twice or not at all.",
 )
-def names_are_literal(subject: StorageSubject) -> None:
+def names_are_literal(storage: StorageDriver) -> None:
     """A name with spaces, wildcards or URL characters means itself, and no other file.
 
     A storage may refuse to create such a name.
     """
-    shelf, tree = subject.shelf(), {}
+    shelf, tree = storage.shelf(), {}
     for seed, name in enumerate(ODD_NAMES):
-        subject.trial(name)
+        storage.trial(name)
         if shelf.error_of("write", name, data := payload(10, seed)) is None:
             tree[name] = data
     shelf.must_hold(tree)
@@ -204,11 +203,11 @@ def names_are_literal(subject: StorageSubject) -> None:
     basis=Basis.DOCUMENTED,
     likely="remap_path() returns a Path, or drops a part of the path.",
 )
-def remap_path_is_a_name(subject: StorageSubject) -> None:
+def remap_path_is_a_name(storage: StorageDriver) -> None:
     """`remap_path` gives a string, the same each time, and another for each path."""
-    shelf, seen = subject.shelf(TREE), dict[str, str]()
+    shelf, seen = storage.shelf(TREE), dict[str, str]()
     for name in completed(TREE):
-        subject.trial(name)
+        storage.trial(name)
         url = shelf.call("remap_path", name)
         require(isinstance(url, str), f"remap_path({name!r}) gave {url!r}, not a string.")
         require(url == shelf.call("remap_path", name), f"remap_path({name!r}) changes.")

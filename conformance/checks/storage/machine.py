@@ -8,9 +8,9 @@ from conformance.checks.histories import World, explore
 from conformance.checks.storage import storage_check
 from conformance.checks.storage.files import write_pieces
 from conformance.checks.storage.folders import must_see
+from conformance.drivers.storage import StorageDriver, completed, has_files, payload
 from conformance.findings import require
 from conformance.results import Basis, Outcome
-from conformance.rigs.storages import StorageSubject, completed, has_files, payload
 
 PATHS = ["a", "ab", "b", "a/a", "a/b", "ab/a", "b/a", "a/b/c"]
 
@@ -18,10 +18,10 @@ PATHS = ["a", "ab", "b", "a/a", "a/b", "ab/a", "b/a", "a/b/c"]
 class Files(World):
     """An action that the interface leaves undefined in the present state does nothing."""
 
-    def __init__(self, subject: StorageSubject) -> None:
+    def __init__(self, storage: StorageDriver) -> None:
         super().__init__()
         self.tree = completed({"a/a": payload(11), "ab/a": payload(12), "b": payload(13)})
-        self.shelf = subject.shelf(self.tree)
+        self.shelf = storage.shelf(self.tree)
         self.writes = 0
 
     def is_file(self, name: str) -> bool:
@@ -112,7 +112,7 @@ class Files(World):
     basis=Basis.DOCUMENTED,
     likely="A cache of sizes, listings or contents is not dropped by every call that changes them.",
 )
-def any_history_matches_the_model(subject: StorageSubject) -> None:
+def any_history_matches_the_model(storage: StorageDriver) -> None:
     """After any sequence of calls, the storage holds what an in-memory file system would.
 
     A state machine writes, removes, renames and looks at a few paths whose names begin alike.
@@ -123,5 +123,5 @@ def any_history_matches_the_model(subject: StorageSubject) -> None:
         **dict.fromkeys(("write", "stream_write", "mkdir", "remove", "look"), paths),
         "rename": st.tuples(paths, paths),
     }
-    histories = subject.by_profile(3, 4 if subject.on_s3 else 60, 300)
-    explore(subject, lambda: Files(subject), actions, histories=histories, length=25)
+    histories = storage.by_profile(3, 60, 300, remote=4)
+    explore(storage, lambda: Files(storage), actions, histories=histories, length=25)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.checks.storage import storage_check
+from conformance.drivers.storage import Shelf, StorageDriver, Tree, payload
 from conformance.findings import Violation, after, describe, require
 from conformance.results import Basis, Outcome
-from conformance.rigs.storages import Shelf, StorageSubject, Tree, payload
 
 # Beside `src` and `dst` lie names that begin like theirs.
 NEIGHBOURS: Tree = {"src-2/a": payload(9), "src.log": payload(8), "dst-2/a": payload(7)}
@@ -53,30 +53,28 @@ def must_refuse(shelf: Shelf, before: Tree, error: Exception | None) -> None:
         shelf.must_hold({**NEIGHBOURS, **before})
 
 
-def staged(subject: StorageSubject, source: Tree, destination: Tree) -> Shelf:
-    subject.trial((*source, *destination))
-    return subject.shelf({**NEIGHBOURS, **source, **destination})
+def staged(storage: StorageDriver, source: Tree, destination: Tree) -> Shelf:
+    storage.trial((*source, *destination))
+    return storage.shelf({**NEIGHBOURS, **source, **destination})
 
 
 @row("directory-to-absent", _MOVE)
-def directory_to_absent(subject: StorageSubject) -> None:
+def directory_to_absent(storage: StorageDriver) -> None:
     """A directory renamed to a new path has its contents directly there, and is gone itself.
 
     On S3 the server gives two entries a page.
     """
-    shelf = staged(subject, DIRECTORY, {})
-    if subject.on_s3:
-        subject.wire.set_page_size(2)
+    shelf = staged(storage, DIRECTORY, {})
+    storage.medium.set_page_size(2)
     error = rename(shelf, DIRECTORY)
-    if subject.on_s3:
-        subject.wire.set_page_size(0)
+    storage.medium.set_page_size(0)
     must_commit(shelf, DIRECTORY, error)
 
 
 @row("directory-to-empty-directory", _MOVE)
-def directory_to_empty_directory(subject: StorageSubject) -> None:
+def directory_to_empty_directory(storage: StorageDriver) -> None:
     """A directory renamed onto an empty one replaces it, or raises OSError and changes nothing."""
-    shelf = staged(subject, DIRECTORY, EMPTY)
+    shelf = staged(storage, DIRECTORY, EMPTY)
     if error := rename(shelf, DIRECTORY):
         must_refuse(shelf, {**DIRECTORY, **EMPTY}, error)
     else:
@@ -84,56 +82,56 @@ def directory_to_empty_directory(subject: StorageSubject) -> None:
 
 
 @row("directory-to-populated-directory", _REFUSE)
-def directory_to_populated_directory(subject: StorageSubject) -> None:
+def directory_to_populated_directory(storage: StorageDriver) -> None:
     """A directory renamed onto a populated one raises OSError, and changes nothing."""
     for destination in (POPULATED, {"dst/a": payload(30)}, {"dst/deep/.other": b""}):
-        shelf = staged(subject, DIRECTORY, destination)
+        shelf = staged(storage, DIRECTORY, destination)
         must_refuse(shelf, {**DIRECTORY, **destination}, rename(shelf, DIRECTORY))
 
 
 @row("directory-to-file", _REFUSE)
-def directory_to_file(subject: StorageSubject) -> None:
+def directory_to_file(storage: StorageDriver) -> None:
     """A directory renamed onto a file raises OSError, and changes nothing."""
-    shelf = staged(subject, DIRECTORY, OTHER_FILE)
+    shelf = staged(storage, DIRECTORY, OTHER_FILE)
     must_refuse(shelf, {**DIRECTORY, **OTHER_FILE}, rename(shelf, DIRECTORY))
 
 
 @row("file-to-absent", "The file is copied and not removed, or its name is taken for a prefix.")
-def file_to_absent(subject: StorageSubject) -> None:
+def file_to_absent(storage: StorageDriver) -> None:
     """A file renamed to a new path is there, and is gone from the old one."""
-    shelf = staged(subject, FILE, {})
+    shelf = staged(storage, FILE, {})
     must_commit(shelf, FILE, rename(shelf, FILE))
 
 
 @row("file-to-file", "Every occupied destination is refused, but a file must replace a file.")
-def file_to_file(subject: StorageSubject) -> None:
+def file_to_file(storage: StorageDriver) -> None:
     """A file renamed onto a file replaces it."""
-    shelf = staged(subject, FILE, OTHER_FILE)
+    shelf = staged(storage, FILE, OTHER_FILE)
     shelf.call("read", "dst")
     must_commit(shelf, FILE, rename(shelf, FILE))
 
 
 @row("file-to-directory", _REFUSE)
-def file_to_directory(subject: StorageSubject) -> None:
+def file_to_directory(storage: StorageDriver) -> None:
     """A file renamed onto a directory, empty or not, raises OSError and changes nothing."""
     for destination in (POPULATED, EMPTY):
-        shelf = staged(subject, FILE, destination)
+        shelf = staged(storage, FILE, destination)
         if destination is POPULATED or shelf.call("isdir", "dst"):
             must_refuse(shelf, {**FILE, **destination}, rename(shelf, FILE))
 
 
 @row("with-background-cleanup", "The copy is left to the background too, not only the clean-up.")
-def with_background_cleanup(subject: StorageSubject) -> None:
+def with_background_cleanup(storage: StorageDriver) -> None:
     """With `background_cleanup`, the contents are at the destination when `rename` returns.
 
     An occupied destination is still refused.
     """
-    shelf = staged(subject, DIRECTORY, {})
+    shelf = staged(storage, DIRECTORY, {})
     shelf.call("rename", "src", shelf.root / "dst", is_directory=True, background_cleanup=True)
     with after("rename('src', 'dst', background_cleanup=True) returned."):
         for name, data in moved(DIRECTORY).items():
             shelf.must_read(name, data or b"")
-    shelf = staged(subject, DIRECTORY, POPULATED)
+    shelf = staged(storage, DIRECTORY, POPULATED)
     must_refuse(
         shelf, {**DIRECTORY, **POPULATED}, rename(shelf, DIRECTORY, background_cleanup=True)
     )
@@ -141,12 +139,11 @@ def with_background_cleanup(subject: StorageSubject) -> None:
 
 @storage_check(
     "storage.rename-of-nothing-raises",
-    basis=Basis.NO_DATA_LOSS,
     likely="An empty listing of the source is taken for a rename with nothing left to do.",
 )
-def rename_of_nothing_raises(subject: StorageSubject) -> None:
+def rename_of_nothing_raises(storage: StorageDriver) -> None:
     """Renaming a path that does not exist raises, and leaves the destination as it is."""
     for kind, destination in (DIRECTORY, {}), (FILE, OTHER_FILE):
-        shelf = staged(subject, {}, destination)
+        shelf = staged(storage, {}, destination)
         require(rename(shelf, kind), "rename('src', 'dst') returned, although there is no 'src'.")
         shelf.must_hold({**NEIGHBOURS, **destination})

@@ -1,0 +1,1 @@
+"""How each kind of target saves and loads."""

@@ -1,0 +1,214 @@
+"""What a check can do with any kind of target: get locations and processes, and inject a fault."""
+
+import functools
+import gc
+import os
+import pickle
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, TypeVar
+
+from conformance.adapter import Location, Target
+from conformance.findings import Finding, Unsupported, Violation, raised
+from conformance.media import Feature, Medium, hook
+from conformance.media.operations import Fault
+from conformance.media.snapshots import Area
+from conformance.process import channel
+from conformance.process.gates import Gate
+from conformance.process.jobs import Job
+from conformance.process.workers import Ending, Pool
+from conformance.results import Outcome
+
+T = TypeVar("T")
+
+_rebuild: list[Callable[[], Target]] = []
+
+
+def rebuild_target_with(load: Callable[[], Target]) -> None:
+    _rebuild[:] = [functools.cache(load)]
+
+
+def current_target() -> Any:
+    """The target of this fork server. It is never pickled, so it may hold anything."""
+    return _rebuild[0]()
+
+
+@contextmanager
+def calling(what: str, outcome: Outcome = Outcome.REFUSED) -> Iterator[None]:
+    """The target's code runs inside, and an exception from it is a violation."""
+    channel.doing(f"in {what}" if "(" in what.split()[0] else what[0].lower() + what[1:])
+    try:
+        yield
+    except Finding:
+        raise
+    except BaseException as error:  # CheckpointException is not an Exception
+        raise raised(outcome, what, error) from None
+
+
+@dataclass
+class Attempt:
+    """How an action under a fault ended."""
+
+    error: str = ""  # what it raised, on any rank
+    value: Any = None
+    returned: bool = False  # on some rank
+    fired: bool = False
+    violation: Violation | None = None  # it hung or died, when it should have raised
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Each kind of target has a driver that adds to it. A function for another process may close
+    over it."""
+
+    pool: Pool
+    medium: Medium
+    profile: str
+    seed: int
+    limits: tuple[str, ...]
+    root: Location  # on the target's medium; emptied after the check
+    private: str  # a local folder that the target never sees
+    forget: Callable[..., None]  # takes the target's temporary files and caches away
+
+    @property
+    def timeout(self) -> float:
+        return self.pool.timeout
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.medium.features
+
+    def by_profile(
+        self, quick: T, default: T, thorough: T | None = None, *, remote: T | None = None
+    ) -> T:
+        """`remote` takes the place of `default` where each operation is a request."""
+        if self.profile == "thorough" and thorough is not None:
+            return thorough
+        if self.profile == "quick":
+            return quick
+        return remote if remote is not None and self.has(Feature.REMOTE) else default
+
+    def sample(self, items: Sequence[T], most: int) -> list[T]:
+        """At most `most`, evenly spread. The seed picks which."""
+        if len(items) <= most:
+            return list(items)
+        offset = (0.5 + 0.618 * self.seed) % 1
+        return [items[int((n + offset) * len(items) / most)] for n in range(most)]
+
+    def worlds(self, *sizes: int) -> list[int]:
+        """Those that the target does not rule out."""
+        return [size for size in sizes if size < 2 or "multiple-ranks" not in self.limits]
+
+    def trial(self, what: object) -> None:
+        """Count one judged example, state or fault. Equal values count once."""
+        channel.record("trial", repr(what))  # the object itself might make the runner import torch
+
+    @contextmanager
+    def unless_unsupported(self) -> Iterator[None]:
+        """Note a refusal under a declared limit, and go on to the check's other cases."""
+        try:
+            yield
+        except Unsupported as refusal:
+            channel.record("unsupported", str(refusal))
+
+    def folder(self) -> Location:
+        """A new, empty parent for checkpoints."""
+        self.area(at := self.root / channel.unique()).add({})
+        return at
+
+    def location(self) -> Location:
+        """A location that does not exist yet, alone in its parent."""
+        return self.folder() / "checkpoint"
+
+    def area(self, at: Location) -> Area:
+        return self.medium.area(at)
+
+    def private_path(self) -> str:
+        return os.path.join(self.private, channel.unique())
+
+    def gate(self) -> Gate:
+        return Gate(self.private_path(), self.timeout)
+
+    def remembered(self, name: str, compute: Callable[[], T]) -> T:
+        """Compute once what several checks of this runner judge."""
+        file = Path(self.private).with_name(sha256(name.encode()).hexdigest())
+        if not file.exists():
+            file.with_suffix(".new").write_bytes(pickle.dumps(compute()))
+            file.with_suffix(".new").replace(file)
+        value: T = pickle.loads(file.read_bytes())
+        return value
+
+    def start(self, world: int = 0, *, watched: bool = False, spawns: bool = False) -> Job:
+        """New processes that have never used the target. Faults reach those that are watched."""
+        warm = spawns and (watched or self.profile != "thorough")
+        return Job([self.pool], world, self.private_path(), self.watch if watched else None, warm)
+
+    def elsewhere(self, command: Callable[[], T]) -> T:
+        return self.ranks(0, command)[0]
+
+    def ranks(self, world: int, command: Callable[[], T], *, spawns: bool = False) -> list[T]:
+        """Each rank's result, from a job that is then killed."""
+        with self.start(world, spawns=spawns) as job:
+            return job.on_each(command)
+
+    def watch(self, rank: int = 0) -> None:
+        """Have this process ask the injector before each of its operations."""
+        self.medium.watch(hook.install(self.medium.injector, rank, self.timeout))
+
+    def inject(
+        self,
+        fault: Fault | None,
+        job: Job,
+        folder: Location,
+        action: Callable[[], object],
+        patient: bool = True,
+    ) -> Attempt:
+        """Run `action` on a watched job, under a fault in `folder`. It may return an Attempt.
+
+        If `patient`, a rank that keeps waiting for one that has raised is a hang.
+        """
+
+        def act() -> Attempt:
+            hook.current().forget_pauses()
+            try:
+                value = action()
+            except Violation as violation:
+                if fault is None or violation.outcome is not Outcome.REFUSED:
+                    raise
+                value = Attempt(violation.happened)
+            if fault and gc.isenabled():
+                gc.collect()  # what a failed save's objects do when they go is part of its debris
+            return value if isinstance(value, Attempt) else Attempt(value=value)
+
+        def is_kill(ending: Ending) -> bool:
+            return bool(fault and fault.kills) and -(ending.status or 0) in _KILLS
+
+        def is_fatal(ending: Ending) -> bool:
+            return is_kill(ending) or bool(not patient and ending.value and ending.value.error)
+
+        injector, whole, killed = self.medium.injector, Attempt(), False
+        injector.arm(fault, folder.uri, job.pids)
+        for _, ending in job.endings(act, is_fatal):
+            killed |= is_kill(ending)
+            if isinstance(part := ending.value, Attempt):
+                whole.error, whole.value = whole.error or part.error, whole.value or part.value
+                whole.returned |= not part.error
+            elif fault and not killed and isinstance(ending.finding, Violation):
+                whole.violation = ending.finding
+                break
+            elif not killed:
+                ending.result()
+        if killed or whole.violation:
+            job.close()
+        injector.disarm()
+        limited = fault is not None and fault.size is not None and bool(killed or whole.error)
+        whole.fired = injector.fired() or limited or whole.violation is not None
+        if fault and fault.kills and not whole.violation:
+            whole.fired = killed
+        return whole
+
+
+_KILLS = (signal.SIGKILL, signal.SIGXFSZ)

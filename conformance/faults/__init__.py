@@ -1,0 +1,1 @@
+"""The one sweep, its kinds of fault, and the scenarios that it plays."""

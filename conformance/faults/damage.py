@@ -1,0 +1,52 @@
+"""Damage at rest, to one file of those that the action wrote."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from conformance.faults.scenario import CleanRun, CrashState, Series
+from conformance.states.tensors import bits
+
+
+def missing_data(clean: CleanRun) -> Iterator[Series]:
+    def forms(name: str, data: bytes) -> Iterator[tuple[str, str, bytes | None]]:
+        yield name, "was deleted", None
+        size = len(data)
+        for cut in sorted(clean.driver.by_profile({size // 2}, {0, size // 2, size - 4, size - 1})):
+            if 0 <= cut < size:
+                yield name, f"was cut from {size} to {cut} bytes", data[:cut]
+
+    yield _series(clean, (form for file in _files(clean) for form in forms(*file)))
+
+
+def flipped_bits(clean: CleanRun) -> Iterator[Series]:
+    """At both ends of each tensor that can be found in the file, and at even spacing."""
+    tensors = [bits(tensor).numpy().tobytes() for tensor in clean.scenario.tensors()]
+    samples = [raw[start : start + 16] for raw in tensors for start in (0, len(raw) - 16)]
+    spacing = 2 if clean.scenario.world else clean.driver.by_profile(2, 6, 64)
+
+    def forms(name: str, data: bytes) -> Iterator[tuple[str, str, bytes | None]]:
+        spaced = [(len(data) - 1) * step // spacing for step in range(spacing + 1)]
+        for position in dict.fromkeys([*map(data.find, samples), *spaced]):
+            if 0 <= position < len(data):
+                flipped = bytearray(data)
+                flipped[position] ^= 1 << (position + clean.driver.seed) % 8
+                yield name, f"had a bit flipped in byte {position}", bytes(flipped)
+
+    yield _series(clean, (form for file in _files(clean) for form in forms(*file)))
+
+
+def _files(clean: CleanRun) -> list[tuple[str, bytes]]:
+    """Beside a file of megabytes, small ones are left to the scenarios that have only those."""
+    written = clean.written()
+    least = (max(map(len, written.values()), default=0) > 1 << 20) * (8 << 10)
+    return [(name, data) for name, data in written.items() if len(data) >= least]
+
+
+def _series(clean: CleanRun, forms: Iterable[tuple[str, str, bytes | None]]) -> Series:
+    states = []
+    for name, story, data in clean.driver.sample(list(forms), clean.scenario.most("damages")):
+        entry = (snapshot := dict(clean.end)).pop(name)
+        if data is not None:
+            snapshot[name] = replace(entry, data=data)
+        states.append(CrashState(f"{name} {story}", clean.folder, snapshot))
+    return Series("", "Afterwards, {}", states)

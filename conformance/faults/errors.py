@@ -1,0 +1,37 @@
+"""An operation fails while the job lives on, so that its clean-up code runs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from conformance.faults.scenario import CleanRun, Series
+from conformance.media.operations import RAISE, Effect, Fault
+
+
+def failed_writes(clean: CleanRun) -> Iterator[Series]:
+    yield clean.inject("write errors", "In it, {}", clean.choose("errors", write_errors(clean)))
+
+
+def failed_requests(clean: CleanRun) -> Iterator[Series]:
+    """Each read and each write fails, for good and in passing. Of repeats, the first and last."""
+    medium = clean.driver.medium
+    aims = (
+        aim for aim in clean.aims if aim.effect is not Effect.STEP and (aim.nth == 1 or aim.last)
+    )
+    faults = (f for aim in aims for f in (*medium.errors(aim), *medium.transient_errors(aim)))
+    yield clean.inject("", "In it, {}", clean.choose("errors", faults))
+
+
+def write_errors(clean: CleanRun) -> Iterator[Fault]:
+    medium, aims = clean.driver.medium, clean.aims
+    for verb in ("item", "open"):  # whichever of them a worker thread gets
+        for aim in [a for a in aims if a.aim and a.aim.verb == verb and a.aim.background][:1]:
+            if aim.aim and not aim.aim.in_child:
+                aims.append(replace(aim, by_name=False, nth=1, background=True))
+    for aim in aims:
+        if aim.aim and aim.aim.verb == "item":
+            yield aim.doing(RAISE, "the planner raised an error {}", lasting=True)
+    limits = medium.size_limits(clean.aims, set(map(len, clean.written().values())))
+    yield from (fault for fault in limits if not fault.kills)
+    for aim in aims:
+        if aim.aim and aim.aim.writes:
+            yield from medium.errors(aim)

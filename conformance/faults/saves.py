@@ -1,0 +1,205 @@
+"""The scenarios of a backend: a first save, an overwrite, and a load."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from conformance.adapter import Location
+from conformance.drivers.async_saves import begin
+from conformance.drivers.backend import BackendDriver
+from conformance.drivers.hooks import stepped
+from conformance.drivers.workspace import Attempt
+from conformance.faults.scenario import CleanRun, Scenario
+from conformance.findings import NotRun, Violation, describe
+from conformance.media import hook
+from conformance.media.operations import Effect, Fault
+from conformance.results import Outcome, Restart
+from conformance.states.comparison import differing, fates, poisoned
+from conformance.states.generations import State, generation
+from conformance.states.shards import sharded
+from conformance.states.tensors import values
+
+NEIGHBOURS = {"step-1": 11, "step-100": 13}  # name: generation
+LOCATION = "step-10"
+_QUICK_STEPS = ("before write_data", "before finish")
+_QUICK_ACTIONS = ("403", "503", "200-error", "truncated")
+
+
+def neighbour(name: str) -> State:
+    return generation(NEIGHBOURS[name], items=1, size=8)
+
+
+@dataclass(frozen=True)
+class Reloaded:
+    """What a new reader got."""
+
+    got: Restart
+    committed: bool = False  # it finds metadata
+    story: str = ""
+    fates: dict[str, str] = field(default_factory=dict)
+
+    def must_be(self, *allowed: Restart, after: str = "") -> None:
+        if self.got not in allowed:
+            raised = self.got in (Restart.NOTHING, Restart.UNLOADABLE)
+            each = ", ".join(f"{key} {fate}" for key, fate in sorted(self.fates.items()))
+            details = (f"Tensors: {each}",) * bool(each)
+            outcome = Outcome.UNLOADABLE if raised else Outcome.WRONG_DATA
+            raise Violation(outcome, f"{after} {self.story}".strip(), details=details)
+
+    def must_not_be_wrong(self) -> None:
+        self.must_be(*set(Restart) - {Restart.WRONG})
+
+
+@dataclass(frozen=True)
+class Save(Scenario[Reloaded]):
+    """Over an old checkpoint, or else beside two neighbours."""
+
+    driver: BackendDriver = field(repr=False)
+    overwrite: bool = False
+    kibibytes: int = 0  # of one more tensor
+
+    @property
+    def title(self) -> str:
+        size = f" of {self.kibibytes / 1024:g} MiB" * bool(self.kibibytes)
+        ranks = f" on {self.world} ranks" * bool(self.world)
+        return f"{'an overwrite' if self.overwrite else 'a first save'}{size}{ranks}"
+
+    def state(self, number: int) -> State:
+        if self.kibibytes:
+            large = values((self.kibibytes << 6, 4), number)
+            return {"w0": large, "w1": values((4, 4), 100 + number)}
+        items = 2 if self.world or self.one_job else self.driver.by_profile(2, 3, 8)
+        if self.overwrite:
+            return generation(number, items, size=1280)
+        # Growing sizes, so that a size limit can be hit by any one file, past any buffer.
+        return {f"w{i}": values((8, 96 * (i + 1)), 100 * number + i) for i in range(items)}
+
+    @property
+    def new(self) -> State:
+        return self.state(2)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return list(self.new.values())
+
+    def prepare(self, folder: Location) -> None:
+        def save_neighbours() -> None:
+            for name in NEIGHBOURS:
+                self.driver.save(neighbour(name), folder / name)
+
+        if self.overwrite:
+            at = folder / LOCATION
+            self.driver.ranks(self.world, lambda: self.driver.save(sharded(self.state(1)), at))
+        elif not self.one_job:
+            self.driver.elsewhere(save_neighbours)
+
+    def try_act(self, folder: Location, fault: Fault | None) -> BaseException | None:
+        hook.current().share_work(0.25 if fault is None else 5.0 * fault.background)
+        try:
+            writer = self.driver.writer(folder / LOCATION)
+        except Violation as refusal:  # a constructor may make the folder
+            return refusal
+        return self.driver.try_save(sharded(self.new), None, stepped(writer, hook.step))
+
+    def act(self, folder: Location, fault: Fault | None) -> object:
+        if (error := self.try_act(folder, fault)) is not None:
+            raise error if isinstance(error, Violation) else self.driver.refusal(self.new, error)
+        return None
+
+    def wants(self, fault: Fault) -> bool:
+        if fault.aim is None or fault.rank is None:  # the medium cannot tell ranks apart
+            return self.driver.profile != "quick" or fault.kills or fault.action in _QUICK_ACTIONS
+        at_step, few = fault.aim.effect is Effect.STEP, self.driver.profile == "quick"
+        if fault.kills:
+            return not (few and fault.size is None) or fault.aim.name in _QUICK_STEPS
+        if fault.aim.verb == "item" and not fault.background:
+            return not (few or self.world) or fault.position == 2
+        if self.world:
+            return at_step and not fault.certain
+        return not few or fault.background or (fault.size or 0) > 1
+
+    def restart(self, folder: Location) -> Reloaded:
+        return self.driver.elsewhere(lambda: self.reload(folder / LOCATION, self.new))
+
+    def reload(self, at: Location, new: State) -> Reloaded:
+        committed, old = self.driver.is_committed(at), self.state(1) if self.overwrite else None
+        if (error := self.driver.try_load(target := poisoned(new), at)) is not None:
+            got = Restart.UNLOADABLE if committed or old else Restart.NOTHING
+            return Reloaded(got, committed, f"A fresh reader raised {describe(error)}.")
+        if not differing(new, target):
+            return Reloaded(Restart.NEW, committed)
+        if old and not differing(old, target):
+            return Reloaded(Restart.OLD, committed, "A fresh reader got the old checkpoint.")
+        story = "A fresh reader loaded wrong data without an error."
+        return Reloaded(Restart.WRONG, committed, story, fates(target, new, old))
+
+    def verify(self, clean: CleanRun) -> None:
+        """Crash states are copies, which must therefore be all that there is to a checkpoint."""
+        self.restart(clean.folder).must_be(Restart.NEW)
+        if self.one_job:
+            return
+        clean.put_back(clean.before)
+        if self.restart(clean.put_back(clean.end)).got is not Restart.NEW or not clean.written():
+            raise NotRun(
+                "A copy of the files beside and under the location is not the whole checkpoint, so"
+                " its crash states cannot be reproduced. Keep all of a checkpoint's data there."
+            )
+
+
+def first_saves(backend: BackendDriver) -> list[Save]:
+    return [Save(backend, world) for world in backend.worlds(0, 2)]
+
+
+def overwrites(backend: BackendDriver) -> list[Save]:
+    return [Save(backend, world, overwrite=True) for world in backend.worlds(0, 2)]
+
+
+class LiveSave(Save):
+    """One of many saves of a process that lives on. It is far cheaper than a `Save`."""
+
+    one_job = True
+
+    @property
+    def title(self) -> str:
+        return super().title.replace("first ", "")
+
+    def restart(self, folder: Location) -> Reloaded:
+        return self.reload(folder / LOCATION, self.new)
+
+
+class AsyncSave(LiveSave):
+    @property
+    def title(self) -> str:
+        return "an async save"
+
+    def act(self, folder: Location, fault: Fault | None) -> None:
+        begin(self.driver, self.new, folder / LOCATION).must_succeed()
+
+    def most(self, what: str) -> int:
+        return self.driver.by_profile(1, 3, 100)
+
+
+class Load(Save):
+    """In a new process each time, where no cache can spare it a request."""
+
+    @property
+    def title(self) -> str:
+        return "a load"
+
+    def prepare(self, folder: Location) -> None:
+        self.driver.elsewhere(lambda: self.driver.save(self.new, folder / LOCATION))
+
+    def act(self, folder: Location, fault: Fault | None) -> Attempt:
+        if (error := self.driver.try_load(target := poisoned(self.new), folder / LOCATION)) is None:
+            wrong = fates(target, self.new, None) if differing(self.new, target) else {}
+            story = "The load returned wrong data without an error."
+            return Attempt(
+                value=Reloaded(Restart.WRONG if wrong else Restart.NEW, True, story, wrong)
+            )
+        story = f"The load raised {describe(error)}."
+        return Attempt(story, Reloaded(Restart.UNLOADABLE, True, story))
+
+    def restart(self, folder: Location) -> Reloaded:
+        return Reloaded(Restart.NEW)  # nothing was written, so there is nothing to ask
+
+    def verify(self, clean: CleanRun) -> None:
+        clean.value.must_be(Restart.NEW)

@@ -1,0 +1,225 @@
+"""What is stored beforehand, an action, and a restart; and a clean run of the three."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, Generic, TypeVar
+
+from conformance.adapter import Location
+from conformance.drivers.workspace import Attempt, Workspace
+from conformance.findings import NotRun, after
+from conformance.media.operations import Fault, Operation, aims
+from conformance.media.snapshots import Snapshot, Step, files
+from conformance.process.jobs import Job
+from conformance.results import Outcome
+
+R = TypeVar("R")
+
+ALL = 10**6
+
+
+@dataclass(frozen=True)
+class Scenario(ABC, Generic[R]):
+    """Each trial plays it in the same folder, so that stored paths stay valid in a copy."""
+
+    # Instead, each trial gets a new folder, of which no copy is made, and all share one job.
+    one_job: ClassVar[bool] = False
+
+    driver: Workspace = field(repr=False)
+    world: int = 0
+    may_refuse: bool = False  # then it is left out
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """Scenarios with the same title share their clean run."""
+
+    def prepare(self, folder: Location) -> None:
+        """Store what is there beforehand."""
+
+    def start(self) -> Job:
+        return self.driver.start(self.world, watched=True)
+
+    @abstractmethod
+    def act(self, folder: Location, fault: Fault | None) -> object:
+        """On each rank. A Violation that is `refused` counts as an error of the target."""
+
+    def finish(self, job: Job) -> None:
+        """With `one_job`, after its last trial."""
+
+    @abstractmethod
+    def restart(self, folder: Location) -> R:
+        """What the next job gets."""
+
+    def verify(self, clean: "CleanRun") -> None:
+        """Raise if the clean run shows that faults would mean nothing."""
+
+    def wants(self, fault: Fault) -> bool:
+        return True
+
+    def matters(self, clean: "CleanRun", snapshot: Snapshot) -> bool:
+        """Whether a recorded crash state is worth a place in a sample."""
+        return True
+
+    def tensors(self) -> list[Any]:
+        """Those whose bytes may be found in what the action stores."""
+        return []
+
+    def most(self, what: str) -> int:
+        """How many "kills", "errors", "damages" or crash "states" to try."""
+        return ALL
+
+
+@dataclass(frozen=True)
+class CrashState:
+    """What a fault leaves."""
+
+    operation: str
+    folder: Location
+    snapshot: Snapshot | None
+    attempt: Attempt = field(default_factory=Attempt)
+    fault: Fault | None = None
+    torn: bool = False
+
+
+@dataclass(frozen=True)
+class Series:
+    """The crash states that one mechanism finds in one scenario."""
+
+    tier: str
+    story: str  # how each is told, with {} for its operation
+    states: list[CrashState]
+    unfired: list[str] = field(default_factory=list)
+    in_order: bool = False  # they are successive moments of the action
+    recorded: bool = False  # and of one and the same run of it
+    operations: Sequence[str] = ()  # what led to each of them
+
+
+@dataclass(frozen=True)
+class CleanRun:
+    """A scenario, played with no fault. Faults are planned from what it was seen to do."""
+
+    scenario: Scenario[Any]
+    folder: Location
+    before: Snapshot
+    operations: list[Operation]
+    end: Snapshot
+    value: Any
+
+    @property
+    def driver(self) -> Workspace:
+        return self.scenario.driver
+
+    @property
+    def aims(self) -> list[Fault]:
+        return aims(self.operations)
+
+    def written(self) -> dict[str, bytes]:
+        before = files(self.before)
+        return {name: data for name, data in files(self.end).items() if before.get(name) != data}
+
+    def is_deleting(self, snapshot: Snapshot | None) -> bool:
+        return bool(files(self.before).keys() - self.end.keys() - (snapshot or {}).keys())
+
+    def put_back(self, snapshot: Snapshot) -> Location:
+        self.driver.area(self.folder).restore(snapshot)
+        self.driver.forget("home/.cache")
+        return self.folder
+
+    @contextmanager
+    def replay(self) -> Iterator[tuple[Job, Location, Callable[[], object]]]:
+        """For a recorder: a job, the folder as it was, and the action."""
+        folder = self.put_back(self.before)
+        with self.scenario.start() as job, after(f"With no fault, in {self.scenario.title}:"):
+            self.driver.medium.injector.arm(None, folder.uri, job.pids)
+            yield job, folder, partial(self.scenario.act, folder, None)
+
+    def states(self, steps: Iterable[Step], returned: int) -> list[CrashState]:
+        return [
+            CrashState(
+                s.operation, self.folder, s.snapshot, Attempt(returned=n >= returned), None, s.torn
+            )
+            for n, s in enumerate(steps, start=1)
+        ]
+
+    def choose(self, what: str, faults: Iterable[Fault]) -> list[Fault]:
+        """As many as the scenario wants, spread over their actions and verbs."""
+        groups: dict[Hashable, list[Fault]] = {}
+        for fault in (wanted := list(filter(self.scenario.wants, faults))):
+            groups.setdefault((fault.action, fault.aim and fault.aim.verb), []).append(fault)
+        turns = [key for n in range(len(wanted)) for key in groups if n < len(groups[key])]
+        most = self.scenario.most(what)
+        turns = self.driver.sample(list(groups), most) if most < len(groups) else turns[:most]
+        chosen = {f for key in groups for f in self.driver.sample(groups[key], turns.count(key))}
+        return [fault for fault in wanted if fault in chosen]
+
+    def inject(
+        self, tier: str, story: str, faults: Iterable[Fault], in_order: bool = False
+    ) -> Series:
+        """Play the scenario under each fault."""
+        scenario, series = self.scenario, Series(tier, story, [], in_order=in_order)
+
+        def attempt(fault: Fault) -> CrashState | None:
+            if scenario.one_job:
+                scenario.prepare(folder := self.driver.folder())
+            else:
+                folder = self.put_back(self.before)
+            with ExitStack() as stack:
+                job = shared or stack.enter_context(scenario.start())
+                ended = self.driver.inject(fault, job, folder, partial(scenario.act, folder, fault))
+            if not ended.fired:
+                return None
+            snapshot = None if scenario.one_job else self.driver.area(folder).snapshot()
+            rank = f"on rank {fault.rank}, " * (
+                scenario.world > 1 and not in_order and fault.rank is not None
+            )
+            return CrashState(f"{rank}{fault}", folder, snapshot, ended, fault)
+
+        with ExitStack() as whole:
+            shared = whole.enter_context(_warm(scenario)) if scenario.one_job else None
+            for fault in faults:
+                if (state := next(filter(None, map(attempt, fault.ever_looser())), None)) is None:
+                    series.unfired.extend([str(fault)] * fault.certain)
+                    continue
+                series.states.append(state)
+                if (died := state.attempt.violation) and (shared or died.outcome is Outcome.HANG):
+                    return series  # each further hang would cost a whole timeout
+            if shared:
+                scenario.finish(shared)
+        return series
+
+
+def never_fired(fault: object) -> NotRun:
+    return NotRun(
+        f"A planned fault never fired ({fault}), so the rule is not shown. The target must do the"
+        " same operations in each save of the same state."
+    )
+
+
+@contextmanager
+def _warm(scenario: Scenario[Any]) -> Iterator[Job]:
+    """What a client does only once in its life is not worth aiming at."""
+    with scenario.start() as job:
+        scenario.prepare(folder := scenario.driver.folder())
+        scenario.driver.inject(None, job, folder, partial(scenario.act, folder, None))
+        yield job
+
+
+def clean_run(scenario: Scenario[Any]) -> CleanRun:
+    driver = scenario.driver
+    folder = driver.medium.root / "shared"
+
+    def play() -> tuple[Any, ...]:
+        (area := driver.area(folder)).restore({})
+        scenario.prepare(folder)
+        before = area.snapshot()
+        with _warm(scenario) if scenario.one_job else scenario.start() as job:
+            ended = driver.inject(None, job, folder, partial(scenario.act, folder, None))
+        seen = (before, driver.medium.injector.log(), area.snapshot(), ended.value)
+        scenario.verify(CleanRun(scenario, folder, *seen))
+        return seen
+
+    with after(f"With no fault, in {scenario.title}:"):
+        return CleanRun(scenario, folder, *driver.remembered(scenario.title, play))

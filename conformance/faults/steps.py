@@ -1,0 +1,109 @@
+"""The scenario of a manager: a job resumes, and saves a step."""
+
+from dataclasses import dataclass, field
+
+from conformance.adapter import Location
+from conformance.drivers.manager import ManagerDriver
+from conformance.drivers.trainer import Loaded, Trainer, attempt
+from conformance.drivers.workspace import Attempt
+from conformance.faults.scenario import ALL, CleanRun, Scenario
+from conformance.media.operations import Effect, Fault
+from conformance.media.snapshots import Snapshot
+from conformance.process.jobs import Job
+from conformance.states.stamped import Stamp
+
+
+@dataclass(frozen=True)
+class Restarted:
+    resumed: Loaded
+    by_number: Loaded  # the step that was being saved
+    doomed: Loaded | None = None  # the step that was to be deleted
+
+
+@dataclass(frozen=True)
+class Steps(Scenario[Restarted]):
+    """After `history`, a job resumes or rolls back, saves `saves`, and closes its manager."""
+
+    driver: ManagerDriver = field(repr=False)
+    background: bool = False
+    keep: int = 2
+    history: tuple[int, ...] = (10, 20, 30)
+    rollback: int | None = None
+    saves: tuple[int, ...] = (40,)
+    then: str = "wait()"  # or "close()" or "the next save": what follows a save under an error
+
+    @property
+    def old(self) -> Stamp:
+        return Stamp(self.history[-1])
+
+    @property
+    def new(self) -> Stamp:
+        return Stamp(self.saves[-1])
+
+    @property
+    def title(self) -> str:
+        start = f" and a rollback to {self.rollback}" * (self.rollback is not None)
+        return (
+            f"saving {' and '.join(map(str, self.saves))} with{' open_async and' * self.background}"
+            f" keep={self.keep}, after steps {list(self.history)}{start}"
+        )
+
+    def prepare(self, folder: Location) -> None:
+        keep = self.keep if self.rollback is None else len(self.history)
+        self.driver.run(folder, *self.history, keep=keep)
+
+    def start(self) -> Job:
+        return self.driver.unopened(self.background)
+
+    def act(self, folder: Location, fault: Fault | None) -> Attempt:
+        trainer = Trainer(self.driver.adapter, folder)
+        trainer.open(self.keep, self.background)
+        trainer.load(self.rollback)
+        if fault is None or fault.kills:
+            trainer.store(*map(Stamp, self.saves))
+            trainer.close()
+            return Attempt()
+        sequel = {
+            "wait()": trainer.wait,
+            "close()": trainer.close,
+            "the next save": lambda: trainer.store(Stamp(self.new.step + 1)),
+        }[self.then]
+        error = attempt(lambda: trainer.save(self.new), sequel)
+        if self.then != "wait()":
+            return Attempt(error)
+        if error:
+            self.driver.medium.injector.disarm()
+            return Attempt(error, trainer.load())
+        if not self.driver.medium.injector.fired():
+            attempt(trainer.close)  # deletions may still be under way
+        return Attempt()
+
+    def restart(self, folder: Location) -> Restarted:
+        asked = sorted([self.new.step, *self.history[-2:-1]], reverse=True)
+        resumed, *others = self.driver.loads(folder, None, *asked, keep=self.keep)
+        return Restarted(resumed, others.pop(asked.index(self.new.step)), *others)
+
+    def matters(self, clean: CleanRun, snapshot: Snapshot) -> bool:
+        return self.rollback is None or clean.is_deleting(snapshot)
+
+    def wants(self, fault: Fault) -> bool:
+        if self.then == "wait()":
+            return fault.effect is not Effect.READS
+        return fault.effect is Effect.STORES and (fault.size is None or self.then == "close()")
+
+    def most(self, what: str) -> int:
+        """The default profile sweeps one scenario whole, and samples the others."""
+        if self.then != "wait()":
+            return self.driver.by_profile(1, 3, ALL, remote=2)
+        main = self == Steps(self.driver, background=self.driver.modes[-1])
+        quick, local, remote = {
+            "states": (6, 48 if main else 16, 0),
+            "kills": (3, 30 if main else 10, 30 if main else 4),
+            "errors": (4, 16 if main else 8, 13 if main else 4),
+            "damages": (4, 18, 18),
+        }[what]
+        return self.driver.by_profile(quick, local, ALL - 1, remote=remote)
+
+
+def plain_saves(manager: ManagerDriver) -> list[Steps]:
+    return [Steps(manager, background=background) for background in manager.modes]

@@ -1,0 +1,185 @@
+"""The one sweep: record a clean run, plan faults, inject each, restart, and judge."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from conformance.adapter import Location
+from conformance.drivers.workspace import Attempt
+from conformance.faults.scenario import (
+    CleanRun,
+    CrashState,
+    Scenario,
+    Series,
+    clean_run,
+    never_fired,
+)
+from conformance.findings import NotRun, Violation, raise_worst
+from conformance.media.snapshots import content, shape
+from conformance.process import channel
+from conformance.results import Moment, Outcome, Restart, Timeline
+
+R = TypeVar("R")
+
+Kind = Callable[[CleanRun], Iterable[Series]]
+
+SHARED = "sweeps"  # checks that sweep reuse each other's work, if one runner has them
+_OPERATIONS_SHOWN = 24
+_UNTOUCHED = (
+    "No fault could be injected. The target must write under the location that it is given, from"
+    " its own process or a child."
+)
+
+
+@dataclass(frozen=True)
+class Trial(Generic[R]):
+    """A crash state, and what a restart got from it. A hang or a death is raised on access."""
+
+    clean: CleanRun
+    state: CrashState
+    key: Hashable  # equal for states that are repeats or equivalents of each other
+    restarted: R | Violation
+
+    @property
+    def scenario(self) -> Any:
+        return self.clean.scenario
+
+    @property
+    def attempt(self) -> Attempt:
+        if self.state.attempt.violation:
+            raise self.state.attempt.violation
+        return self.state.attempt
+
+    @property
+    def restart(self) -> R:
+        if isinstance(self.restarted, Violation):
+            raise self.restarted
+        return self.restarted
+
+    def put_back(self) -> Location:
+        """The folder, as the fault left it."""
+        return _put_back(self.clean, self.state)
+
+
+def sweep(
+    scenarios: Iterable[Scenario[R]],
+    *kinds: Kind,
+    rule: Callable[[Trial[R]], object],
+    where: Callable[[Trial[R]], object] = lambda _: True,
+    otherwise: str = _UNTOUCHED,
+    draw: bool = False,
+) -> None:
+    """Apply `rule` to each trial that `where` picks, and raise the worst violation.
+
+    If there is no such trial, the check is not run, for the reason `otherwise`. `draw` adds
+    timelines to the result, and goes on after a violation, in case there is silent wrong data.
+    """
+    violations: list[Violation] = []
+    unfired, judged = [], False
+    try:
+        for clean in clean_runs(scenarios):
+            for series, trials in (each for kind in kinds for each in trials_of(clean, kind)):
+                unfired += series.unfired
+                if trials and draw and series.in_order:
+                    _draw(clean, series, trials)
+                for trial in filter(where, trials):
+                    judged = True
+                    violations += _judge(series, trial, rule)
+                    if violations and violations[-1].outcome is Outcome.HANG:
+                        raise_worst(violations)
+                if any(each.outcome is Outcome.WRONG_DATA or not draw for each in violations):
+                    raise_worst(violations)
+    except (Violation, NotRun):
+        raise_worst(violations)
+        raise
+    raise_worst(violations)
+    if unfired or not judged:
+        raise never_fired(unfired[0]) if unfired else NotRun(otherwise)
+
+
+def clean_runs(scenarios: Iterable[Scenario[Any]]) -> Iterator[CleanRun]:
+    for scenario in scenarios:
+        try:
+            yield clean_run(scenario)
+        except Violation as violation:
+            if not (scenario.may_refuse and violation.outcome is Outcome.REFUSED):
+                likely = "It fails before any fault is injected, so there is no crash to judge."
+                raise replace(violation, likely=violation.likely or likely) from None
+
+
+def trials_of(clean: CleanRun, kind: Kind) -> Iterator[tuple[Series, list[Trial[Any]]]]:
+    name = f"{clean.scenario!r} {kind.__module__}.{kind.__name__}"
+    for series, restarts in clean.driver.remembered(name, partial(_restart_all, clean, kind)):
+        yield series, [Trial(clean, *each) for each in restarts]
+
+
+def _restart_all(clean: CleanRun, kind: Kind) -> list[tuple[Series, list[Any]]]:
+    restarts: dict[Hashable, Any] = {}
+    found: list[tuple[Series, list[Any]]] = []
+    for series in kind(clean):
+        found.append((series, trials := []))
+        # Within one recording, other bytes are another state. Between runs of an action, random
+        # ids differ, so a state is new only if its shape is.
+        alike: dict[Hashable, dict[Hashable, int]] = {}
+        for state in series.states:
+            exact = state.folder if state.snapshot is None else content(state.snapshot)
+            outline = exact if state.snapshot is None else shape(state.snapshot)
+            twins = alike.setdefault(outline, {})
+            key = (
+                clean.scenario.title,
+                hash(outline),
+                series.recorded and twins.setdefault(exact, len(twins)),
+            )
+            if exact not in restarts:
+                try:
+                    restarts[exact] = clean.scenario.restart(_put_back(clean, state))
+                except Violation as violation:
+                    restarts[exact] = violation
+            trials.append((state, key, restarts[exact]))
+            if getattr(restarts[exact], "outcome", None) is Outcome.HANG:
+                return found  # each further one would cost a whole timeout
+    return found
+
+
+def _put_back(clean: CleanRun, state: CrashState) -> Location:
+    return state.folder if state.snapshot is None else clean.put_back(state.snapshot)
+
+
+def _heading(clean: CleanRun, series: Series) -> str:
+    title = clean.scenario.title
+    return f"{title[0].upper()}{title[1:]}" + f" ({series.tier})" * bool(series.tier)
+
+
+def _draw(clean: CleanRun, series: Series, trials: list[Trial[Any]]) -> None:
+    got = (getattr(trial.restarted, "got", Restart.UNLOADABLE) for trial in trials)
+    moments = tuple(map(Moment, (trial.state.operation for trial in trials), got))
+    channel.record("timeline", Timeline(_heading(clean, series), moments))
+
+
+def _judge(series: Series, trial: Trial[R], rule: Callable[[Trial[R]], object]) -> list[Violation]:
+    state = trial.state
+    story = f"{_heading(trial.clean, series)}. {series.story.replace('{}', state.operation)}."
+    trial.clean.driver.trial(trial.key if series.in_order else story)
+    channel.record("tier", series.tier.partition(" of ")[0])
+    channel.record("context", story)
+    try:
+        rule(trial)
+    except Violation as violation:
+        return [
+            replace(violation.after(story), details=(*_listing(series, state), *violation.details))
+        ]
+    finally:
+        channel.record("context", "")
+    return []
+
+
+def _listing(series: Series, crash: CrashState) -> list[str]:
+    """The operations around the crash."""
+    shown = [each for each in series.states if series.in_order and (not each.torn or each is crash)]
+    told = [*series.operations, *(s.operation + "   <== the crash" * (s is crash) for s in shown)]
+    lines = [f"{number:>3}  {each}" for number, each in enumerate(told, start=1)]
+    middle = next((n for n, each in enumerate(shown) if each is crash), len(lines))
+    start = max(0, min(middle - _OPERATIONS_SHOWN // 2, len(lines) - _OPERATIONS_SHOWN))
+    end = start + _OPERATIONS_SHOWN
+    return ["     ..."] * (start > 0) + lines[start:end] + ["     ..."] * (end < len(lines))

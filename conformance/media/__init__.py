@@ -1,0 +1,104 @@
+"""Where the bytes go. All that differs between media is behind `Medium`."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any, ClassVar
+
+from conformance.adapter import Location
+from conformance.media.hook import Hook
+from conformance.media.injector import Injector
+from conformance.media.operations import Fault
+from conformance.media.snapshots import Area, Recording
+from conformance.process.jobs import Job
+from conformance.settings import Settings
+
+
+class Feature(Flag):
+    """What a check may need of a medium."""
+
+    NOTHING = 0
+    FOLDERS = auto()  # they exist when empty, and have relative paths and links
+    FAULTS_BY_RANK = auto()  # one rank's writes can fail while the others' succeed
+    REMOTE = auto()  # each operation is a request to a server, and so is slow
+    PAGES = auto()  # a listing comes in pages, which can be made short
+    BUCKETS = auto()  # S3's buckets, keys and multipart uploads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    """What all runners of a run need to know of a medium's server, if it has one."""
+
+    facts: Mapping[str, str] = field(default_factory=dict)
+    keys: tuple[str | None, ...] = field(default=(), repr=False)
+
+
+Recorder = Callable[[Job, Location, Callable[[], object]], Recording]
+
+
+@dataclass(frozen=True)
+class Medium(ABC):
+    """One runner's part of a medium. It is pickled for workers."""
+
+    features: ClassVar[Feature]
+    recorders: ClassVar[Sequence[Recorder]] = ()  # they see crash states without kills; best first
+
+    root: Location
+    injector: Injector
+
+    @classmethod
+    def start_server(cls, settings: Settings, home: str, stack: ExitStack) -> Server:
+        return Server()
+
+    @classmethod
+    @abstractmethod
+    def open(cls, server: Any, folder: str, address: str, stack: ExitStack) -> "Medium":
+        """`folder` is the runner's own on local disk, and `address` is free for a socket."""
+
+    @abstractmethod
+    def area(self, at: Location) -> Area:
+        """What is stored under `at`, seen without the target's help."""
+
+    @abstractmethod
+    def kills(self, aim: Fault) -> Iterable[Fault]:
+        """The ways to die at the operation that `aim` finds."""
+
+    @abstractmethod
+    def errors(self, aim: Fault) -> Iterable[Fault]:
+        """The ways in which that operation fails, such that a target may give up."""
+
+    def transient_errors(self, aim: Fault) -> Iterable[Fault]:
+        """The ways in which it fails, such that a retry succeeds."""
+        return ()
+
+    def size_limits(self, aims: Sequence[Fault], sizes: Collection[int]) -> Iterable[Fault]:
+        """Faults inside the writes of files of these sizes."""
+        return ()
+
+    @abstractmethod
+    def lose_power(self, job: Job, at: Location, action: Callable[[], object]) -> Recording:
+        """Run `action`, and find what may be left under `at` if power fails as it returns."""
+
+    @abstractmethod
+    def end_check(self, at: Location) -> str:
+        """Delete what a check stored. Returns a remedy if the target never used this medium."""
+
+    def enter(self) -> None:  # noqa: B027
+        """Prepare a fork server, before it imports the target."""
+
+    def watch(self, hook: Hook) -> None:  # noqa: B027
+        """Have this process ask before its operations, unless a proxy does that for it."""
+
+    def set_page_size(self, size: int) -> None:  # noqa: B027
+        """With `Feature.PAGES`, have listings give at most so many entries; 0 lifts that."""
+
+    def open_uploads(self, at: Location) -> int:
+        return 0
+
+
+def medium_named(name: str) -> type[Medium]:
+    found: type[Medium] = pkgutil.resolve_name(f"{__name__}.{name}.medium:MEDIUM")
+    return found

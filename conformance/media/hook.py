@@ -1,0 +1,68 @@
+"""A process's end of the injector: it asks before each operation, on any thread and in forks."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from conformance.media.injector import Injector
+from conformance.media.operations import INJECTED, KILL, RAISE, Effect, Operation
+from conformance.process import patches
+from conformance.process.gates import eventually
+
+
+@dataclass
+class Hook:
+    injector: Injector
+    rank: int
+    forget_pauses: Callable[[], None]
+    patience: float = 0
+    pid: int = field(default_factory=os.getpid)
+    caller: threading.Thread = field(default_factory=threading.current_thread)
+    threads: set[threading.Thread] = field(default_factory=set)
+    arrived: set[str] = field(default_factory=set)  # the verbs that worker threads have come to
+
+    def share_work(self, patience: float) -> None:
+        """From now on, let a backend's new threads have their share of the files and the items.
+
+        Otherwise the calling thread could empty a queue first, and a fault that is meant for a
+        worker would fire only in some runs.
+        """
+        self.patience, self.threads, self.arrived = patience, set(threading.enumerate()), set()
+
+    def ask(self, verb: str, effect: Effect, name: str = "", path: str = "") -> str:
+        """Carries out a kill or an error of the planner, and returns any other action."""
+        in_child = os.getpid() != self.pid
+        if background := in_child or threading.current_thread() is not self.caller:
+            self.arrived.add(verb)
+        elif verb in ("open", "item") and not eventually(lambda: self._shared(verb), self.patience):
+            self.patience = 0  # those threads are idle, or wait for this one
+        paths = (path,) * bool(path)
+        action = self.injector.decide(
+            Operation(verb, effect, paths, name, self.rank, os.getpid(), background, in_child)
+        )
+        if action == KILL:
+            self.injector.kill()
+        if action == RAISE:
+            raise RuntimeError(INJECTED)
+        return action
+
+    def _shared(self, verb: str) -> bool:
+        return not self.patience or verb in self.arrived or {*threading.enumerate()} <= self.threads
+
+
+_installed: list[Hook] = []
+
+
+def install(injector: Injector, rank: int, timeout: float) -> Hook:
+    forget_pauses = patches.shorten_back_off(injector.is_failing, most=4 * timeout)
+    _installed[:] = [Hook(injector, rank, forget_pauses)]
+    return current()
+
+
+def current() -> Hook:
+    return _installed[0]
+
+
+def step(name: str) -> None:
+    current().ask("item" if name.startswith("at item") else "step", Effect.STEP, name)

@@ -1,0 +1,136 @@
+"""The one place where faults fire. Hooks and proxies ask it before each operation of a target."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from conformance.media.operations import KILL, Effect, Fault, Operation
+from conformance.media.snapshots import without_tokens
+from conformance.process import daemons
+
+# A correct target waits for held work, so a hold has to give way. It can only end in a pass.
+PATIENCE_SECONDS = 0.3
+_PEER_SECONDS = 3.0
+_SETTLE_SECONDS = 120
+
+
+class Injector:
+    """Each runner has one, which its workers reach through a `Remote`."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._under_way = self._held = 0
+        self._waited_since = float("inf")
+        self._fault: Fault | None = None
+        self.arm(None, "", ())
+
+    def arm(self, fault: Fault | None, folder: str, pids: Sequence[int]) -> None:
+        """Start a new log of what the ranks `pids` do in `folder`, with this fault or with none."""
+        self.disarm()
+        with self._changed:
+            self._fault, self._folder, self._pids = fault, folder, pids
+            self._log: list[Operation] = []
+            self._victim: Operation | None = None
+            self._seen, self._fired = 0, False
+
+    def disarm(self) -> None:
+        """Release what is held, and wait for requests under way. The log stays."""
+        with self._changed:
+            self._holding: str | None = None
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._under_way, _SETTLE_SECONDS)
+        self.lift()
+
+    def lift(self) -> None:
+        """Inject nothing more."""
+        self._fault = None
+
+    def log(self) -> list[Operation]:
+        return list(self._log)
+
+    def fired(self) -> bool:
+        return self._fired
+
+    def is_failing(self) -> bool:
+        return self._fired and self._fault is not None
+
+    def hold(self, verb: str = "") -> None:
+        """Hold background operations with this verb, or by default all that write."""
+        self._holding, self._waited_since = verb, float("inf")
+
+    def give_way(self, waiting: bool = True) -> None:
+        """Say whether the target is being waited for. Only then does a hold run out."""
+        self._waited_since = time.monotonic() if waiting else float("inf")
+
+    def held(self) -> int:
+        return self._held
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """Around a proxy's handling of one."""
+        with self._changed:
+            self._under_way += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._under_way -= 1
+                self._changed.notify_all()
+
+    def decide(self, operation: Operation) -> str:
+        """The action that befalls it, or an empty text. The one who asks carries it out."""
+        if operation.paths and f"{operation.paths[0]}/".startswith(f"{self._folder}/"):
+            inside = operation.paths[0][len(self._folder) + 1 :]
+            operation = replace(operation, name=without_tokens(inside))
+        with self._changed:
+            self._log.append(operation)
+            self._changed.notify_all()
+            self._wait_if_held(operation)
+            if (fault := self._fault) is None:
+                return ""
+            if self._victim is None:
+                self._seen += fault.fits(operation)
+                if self._seen < fault.nth:
+                    return ""
+                self._victim = operation
+            elif fault.kills and fault.size is None and not self._kills_one_rank():
+                return KILL  # a dead job does nothing more
+            elif not fault.lasting or str(operation) != str(self._victim):
+                return ""
+            return self._fire(fault, operation)
+
+    def kill(self) -> None:
+        """A fault at a step of the protocol kills only its own rank. Any other kills all."""
+        if not (self._victim and self._kills_one_rank()):
+            daemons.kill_trees(self._pids)
+            return
+        if "write_data" in self._victim.name or self._victim.verb == "item":
+            with self._changed:  # the others finish first, so that the same is always left
+                self._changed.wait_for(self._peers_have_written, _PEER_SECONDS)
+        os.killpg(self._pids[self._victim.rank or 0], signal.SIGKILL)
+
+    def _fire(self, fault: Fault, operation: Operation) -> str:
+        self._fired = True
+        return fault.action
+
+    def _kills_one_rank(self) -> bool:
+        return len(self._pids) > 1 and bool(self._victim and self._victim.effect is Effect.STEP)
+
+    def _peers_have_written(self) -> bool:
+        done = {each.rank for each in self._log if each.name == "after write_data"}
+        return len(done | {self._victim and self._victim.rank}) == len(self._pids)
+
+    def _wait_if_held(self, operation: Operation) -> None:
+        began = time.monotonic()
+        while operation.background and self._holding in (operation.verb, operation.writes and ""):
+            if time.monotonic() > max(began, self._waited_since) + PATIENCE_SECONDS:
+                self._holding = None
+                self._changed.notify_all()
+                return
+            self._held += 1
+            self._changed.wait(0.02)
+            self._held -= 1

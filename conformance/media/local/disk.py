@@ -1,0 +1,93 @@
+"""A model of a folder tree that knows what has been fsynced."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance.media.snapshots import Entry, Snapshot
+
+
+@dataclass(eq=False)
+class Node:
+    """`now` and `synced` are bytes for a file or a link, and names to nodes for a folder."""
+
+    kind: str
+    now: Any
+    synced: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sync()
+
+    def sync(self) -> None:
+        self.synced = dict(self.now) if self.kind == "folder" else self.now
+
+
+Content = Callable[[Node], Any]
+
+
+def _now(node: Node) -> Any:
+    return node.now
+
+
+class Disk:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.root = Node("folder", {})
+        for name, entry in sorted(snapshot.items()):
+            self.put(name, Node(entry.kind, {} if entry.kind == "folder" else entry.data))
+        self.sync()
+
+    def find(self, name: str) -> Node | None:
+        node: Node | None = self.root
+        for part in filter(None, name.split("/")):
+            node = node.now.get(part) if node and node.kind == "folder" else None
+        return node
+
+    def put(self, name: str, node: Node | None) -> None:
+        """Give `name` to a node, or with None take it away."""
+        parent, child = os.path.split(name)
+        folder = self.find(parent)
+        if folder is None or folder.kind != "folder":
+            raise LookupError(f"{name} has no parent in the model")
+        if node is None:
+            folder.now.pop(child, None)
+        else:
+            folder.now[child] = node
+
+    def sync(self) -> None:
+        for _, node in self.walk():
+            node.sync()
+
+    def walk(
+        self, content: Content = _now, name: str = "", node: Node | None = None
+    ) -> Iterator[tuple[str, Node]]:
+        node = node or self.root
+        yield name, node
+        if node.kind == "folder" and name.count("/") < 64:  # half-lost renames can form a loop
+            for child, inner in content(node).items():
+                yield from self.walk(content, os.path.join(name, child), inner)
+
+    def snapshot(self, content: Content = _now) -> Snapshot:
+        return {
+            name: Entry(b"" if node.kind == "folder" else content(node), node.kind)
+            for name, node in self.walk(content)
+            if name
+        }
+
+    def _with(self, changed: Node, instead: Any) -> Snapshot:
+        return self.snapshot(lambda node: instead if node is changed else node.now)
+
+    def after_power_loss(self) -> Iterator[tuple[str, Snapshot]]:
+        """What may be left: each unsynced file or folder entry lost alone, and then all of them."""
+        for name, node in self.walk():
+            if node.kind == "folder":
+                for child in sorted({*node.now, *node.synced}):
+                    if node.now.get(child) is not node.synced.get(child):
+                        entries = {**node.now, child: node.synced.get(child)}
+                        kept = {key: value for key, value in entries.items() if value}
+                        what = "the folder entry" if child in node.now else "the removal of"
+                        lost = f"{what} {os.path.join(name, child)} was never fsynced"
+                        yield lost, self._with(node, kept)
+            elif node.now != node.synced:
+                yield f"the data of {name} was never fsynced", self._with(node, node.synced)
+        yield "only what was fsynced is left", self.snapshot(lambda node: node.synced)

@@ -1,0 +1,67 @@
+"""A local folder, read and rewritten without the target's help."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance import scratch
+from conformance.findings import NotRun
+from conformance.media.snapshots import Entry, Snapshot
+
+_LARGEST_FILE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: str
+
+    def walk(self, inside: str = "") -> Iterator[tuple[str, os.stat_result]]:
+        """Every entry, parents first. Entries that vanish meanwhile are passed over."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for child in sorted(os.listdir(os.path.join(self.path, inside))):
+                name = os.path.join(inside, child)
+                with suppress(FileNotFoundError):
+                    status = os.lstat(os.path.join(self.path, name))
+                    yield name, status
+                    if stat.S_ISDIR(status.st_mode):
+                        yield from self.walk(name)
+
+    def size(self) -> object:
+        return [(name, status.st_size, status.st_blocks) for name, status in self.walk()]
+
+    def snapshot(self) -> Snapshot:
+        entries = {}
+        for name, status in self.walk():
+            path = Path(self.path, name)
+            with suppress(FileNotFoundError):
+                if stat.S_ISDIR(status.st_mode):
+                    entries[name] = Entry(kind="folder")
+                elif stat.S_ISLNK(status.st_mode):
+                    entries[name] = Entry(os.fsencode(os.readlink(path)), "link")
+                elif status.st_size > _LARGEST_FILE:
+                    raise NotRun(
+                        f"{name} has {status.st_size >> 20} MiB after a small save, too much to"
+                        " copy at every crash state. Configure the backend to preallocate less."
+                    )
+                elif stat.S_ISREG(status.st_mode):
+                    entries[name] = Entry(path.read_bytes())
+        return entries
+
+    def restore(self, snapshot: Snapshot) -> None:
+        scratch.empty(self.path)
+        self.add(snapshot)
+
+    def add(self, snapshot: Snapshot) -> None:
+        os.makedirs(self.path, exist_ok=True)
+        for name, entry in sorted(snapshot.items()):
+            path = Path(self.path, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if entry.kind == "folder":
+                path.mkdir()
+            elif entry.kind == "link":
+                path.symlink_to(os.fsdecode(entry.data))
+            else:
+                path.write_bytes(entry.data)

@@ -1,0 +1,130 @@
+"""A folder on a local or mounted file system."""
+
+import os
+import resource
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from conformance import scratch
+from conformance.adapter import Location
+from conformance.media import Feature, Medium
+from conformance.media.hook import Hook
+from conformance.media.injector import Injector
+from conformance.media.local import audit
+from conformance.media.local.folder import Folder
+from conformance.media.local.observer import observe
+from conformance.media.local.tracing import trace
+from conformance.media.operations import KILL, KILL_AFTER, Effect, Fault, Operation
+from conformance.media.snapshots import Recording
+from conformance.process.jobs import Job
+from conformance.process.remote import serve
+
+
+class Local(Medium):
+    features = Feature.FOLDERS | Feature.FAULTS_BY_RANK
+    recorders = (trace, observe)
+
+    @classmethod
+    def open(cls, server: Any, folder: str, address: str, stack: ExitStack) -> Medium:
+        return cls(Location(folder), stack.enter_context(serve(_Limiting(), address)))
+
+    def area(self, at: Location) -> Folder:
+        return Folder(at.uri)
+
+    def watch(self, hook: Hook) -> None:
+        audit.install(hook, self.root.uri)
+
+    def kills(self, aim: Fault) -> Iterator[Fault]:
+        yield aim.doing(KILL, "before {}")
+        if aim.aim and aim.aim.verb == "open":  # when the file is there, but empty
+            yield aim.doing(KILL_AFTER, "after {}")
+
+    def errors(self, aim: Fault) -> Iterator[Fault]:
+        verb = aim.aim.verb if aim.aim else ""
+        # Threads that race to make a folder, or to sync one, do not repeat themselves alike.
+        if verb == "mkdir" and aim.nth > 1:
+            return
+        aim = replace(aim, certain=aim.nth == 1 or verb != "fsync")
+        yield aim.doing("EIO", "{} got EIO")
+        if verb == "open" and os.path.exists(audit.FULL_DEVICE):
+            yield aim.doing(audit.FULL, "the writes after {} got ENOSPC")
+
+    def size_limits(self, aims: Sequence[Fault], sizes: Collection[int]) -> Iterator[Fault]:
+        """These come from the OS itself, and so also reach native code.
+
+        They start with the first operation, which spares any staging in shared memory.
+        """
+        first = next((aim for aim in aims if aim.effect is not Effect.READS), Fault(""))
+        cuts = {cut for size in sizes if size > 1 for cut in (0, size // 2, size - 1)}
+        for cut in sorted(cuts):
+            yield size_limit(cut, first)
+        for cut in sorted({size // 2 for size in sizes if size > 1}):
+            killed = first.doing(audit.KILL_AT_LIMIT, f"when a file reached {cut} bytes")
+            yield replace(killed, size=cut, certain=False)  # a child process would die alone
+        for aim in aims:
+            if aim.aim and (aim.aim.verb == "open" or aim.aim.name in _LATER_STEPS):
+                yield replace(size_limit(1, aim, " from {} on"), certain=False)
+
+    def lose_power(self, job: Job, at: Location, action: Callable[[], object]) -> Recording:
+        return trace(job, at, action)
+
+    def end_check(self, at: Location) -> str:
+        self.injector.arm(None, "", ())
+        if scratch.owns(at.uri):  # on a cluster, only rank 0 does
+            scratch.remove(at.uri)
+        return ""
+
+
+MEDIUM = Local
+_LATER_STEPS = ("before write_data", "before finish")
+
+
+def size_limit(size: int, aim: Fault, since: str = "") -> Fault:
+    story = f"writes past byte {size} of a file were cut short and got EFBIG{since}"
+    return replace(aim.doing(audit.LIMIT, story), size=size)
+
+
+class _Limiting(Injector):
+    """It also limits the size of files: a write that crosses the limit is cut short."""
+
+    def __init__(self) -> None:
+        self._limited: dict[int, tuple[int, int]] = {}
+        super().__init__()
+
+    def arm(self, fault: Fault | None, folder: str, pids: Sequence[int]) -> None:
+        super().arm(fault, folder, pids)
+        if fault and fault.size is not None and fault.aim is None:
+            for pid in pids if fault.rank is None else [pids[fault.rank]]:
+                self._limit(pid, fault.size)
+
+    def lift(self) -> None:
+        if self._limited and self._fault and self._fault.size:
+            # A short write that is not continued raises no signal, but leaves a file of this size.
+            sizes = {status.st_size for _, status in Folder(self._folder).walk()}
+            self._fired |= self._fault.size in sizes
+        super().lift()
+        while self._limited:
+            pid, limits = self._limited.popitem()
+            with suppress(OSError):
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+
+    def decide(self, operation: Operation) -> str:
+        if operation.verb == "SIGXFSZ":
+            self._fired = True
+            return ""
+        action, fault = super().decide(operation), self._fault
+        begun = fault and fault.size is not None and (self._victim or fault.aim is None)
+        if fault and begun and fault.rank in (None, operation.rank):
+            self._limit(operation.pid, fault.size or 0)
+        return action
+
+    def _fire(self, fault: Fault, operation: Operation) -> str:
+        self._fired = fault.size is None
+        return fault.action
+
+    def _limit(self, pid: int, size: int) -> None:
+        with suppress(OSError):
+            limits = self._limited.setdefault(pid, resource.prlimit(pid, resource.RLIMIT_FSIZE))
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, limits[1]))

@@ -1,0 +1,101 @@
+"""What a target does to its storage, and the faults that can befall it there."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+INJECTED = "injected by dcp-conformance"
+KILL, KILL_AFTER, RAISE = "kill", "kill after", "raise"  # actions that every medium has
+
+
+class Effect(Enum):
+    STORES = auto()
+    TIDIES = auto()  # it deletes, or makes a folder
+    READS = auto()
+    STEP = auto()  # a step of DCP's protocol, or an item
+
+
+@dataclass(frozen=True)
+class Operation:
+    verb: str  # such as "open", "rename", "PutObject", "step" or "item"
+    effect: Effect
+    paths: tuple[str, ...] = ()
+    name: str = ""  # of the step; or the first path, inside the folder and with random parts masked
+    rank: int | None = None  # a proxy cannot tell
+    pid: int = 0
+    background: bool = True  # not known to be on the thread that called the target
+    in_child: bool = False
+
+    @property
+    def writes(self) -> bool:
+        return self.effect in (Effect.STORES, Effect.TIDIES)
+
+    def __str__(self) -> str:
+        return self.name if self.effect is Effect.STEP else f"{self.verb} {self.name}".strip()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`action` befalls the `nth` operation like `aim`, or with no aim sets in at once."""
+
+    action: str
+    story: str = ""
+    aim: Operation | None = None
+    nth: int = 1
+    position: int = 1  # among the operations with that verb
+    last: bool = True  # of the operations like `aim`
+    by_name: bool = True
+    background: bool = False  # only such operations count
+    lasting: bool = False  # it befalls each later operation of that verb and name too
+    size: int | None = None  # a limit on the size of files
+    rank: int | None = None
+    certain: bool = True  # False if a clean run cannot tell whether anything would be hit
+
+    def __str__(self) -> str:
+        return self.story
+
+    @property
+    def effect(self) -> Effect:
+        return self.aim.effect if self.aim and self.size is None else Effect.STORES
+
+    @property
+    def kills(self) -> bool:
+        return self.action.startswith(KILL)
+
+    def fits(self, operation: Operation) -> bool:
+        return (
+            self.aim is not None
+            and operation.verb == self.aim.verb
+            and (operation.name == self.aim.name or not self.by_name)
+            and self.rank in (None, operation.rank)
+            and (operation.background or not self.background)
+        )
+
+    def doing(self, action: str, story: str, lasting: bool = False) -> "Fault":
+        """The same aim with an action. `story` has {} where the operation is to be named."""
+        what = f"{self.aim}" + f" (number {self.nth})" * (self.nth > 1)
+        if self.background and self.aim:
+            what = f"the first {self.aim.verb} on a worker thread"
+        return replace(self, action=action, story=story.replace("{}", what), lasting=lasting)
+
+    def by_position(self) -> "Fault":
+        return replace(self, by_name=False, nth=self.position)
+
+    def ever_looser(self) -> Iterator["Fault"]:
+        """Itself, and then other aims, for targets whose names or sizes differ from run to run."""
+        yield self
+        if self.aim and self.by_name and self.aim.effect is not Effect.STEP:
+            yield self.by_position()
+        if self.size is not None and self.certain:
+            yield from (replace(self, aim=None, size=self.size * n // 8) for n in (7, 4))
+
+
+def aims(operations: Iterable[Operation]) -> list[Fault]:
+    """For each operation of a clean run, an aim that finds it again in any order of threads."""
+    seen: Counter[object] = Counter()
+    found = []
+    for each in operations:
+        seen.update([verb := (each.rank, each.verb), name := (verb, each.name)])
+        found.append((name, Fault("", "", each, seen[name], seen[verb], rank=each.rank)))
+    return [replace(aim, last=aim.nth == seen[name]) for name, aim in found]

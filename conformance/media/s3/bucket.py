@@ -1,0 +1,94 @@
+"""The harness's own view of the bucket, which bypasses the proxy and the target."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from conformance.media.s3.endpoint import Endpoint
+from conformance.media.snapshots import Entry, Snapshot
+
+_DELETE_BATCH = 1000
+_HEADERS = ("ContentType", "ContentEncoding")
+_USER = "x-amz-meta-"
+
+
+class Bucket:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.s3, self.name = endpoint.client(), endpoint.bucket
+        self._seen: dict[tuple[str, str], Entry] = {}  # by key and ETag
+
+    def listing(self, prefix: str) -> dict[str, str]:
+        """Each key under `prefix/`, with its ETag."""
+        pages = self.s3.get_paginator("list_objects_v2").paginate(
+            Bucket=self.name, Prefix=f"{prefix}/"
+        )
+        return {each["Key"]: each["ETag"] for page in pages for each in page.get("Contents", ())}
+
+    def snapshot(self, prefix: str) -> Snapshot:
+        listing = self.listing(prefix)
+        return {key.removeprefix(f"{prefix}/"): self._get(key, tag) for key, tag in listing.items()}
+
+    def restore(self, prefix: str, snapshot: Snapshot, alone: bool) -> None:
+        present = self.listing(prefix) if alone else {}
+        wanted = {f"{prefix}/{name}": e for name, e in snapshot.items() if e.kind == "file"}
+        self._delete(present.keys() - wanted.keys())
+        for key, entry in wanted.items():
+            if self._seen.get((key, present.get(key, ""))) != entry:
+                headers = {k: v for k, v in entry.attributes if k in _HEADERS}
+                user = {k.removeprefix(_USER): v for k, v in entry.attributes if k not in _HEADERS}
+                put = self.s3.put_object(
+                    Bucket=self.name, Key=key, Body=entry.data, Metadata=user, **headers
+                )
+                self._seen[key, put["ETag"]] = entry
+
+    def clear(self, prefix: str) -> None:
+        self._delete(self.listing(prefix))
+        self._seen.clear()
+
+    def abort_uploads(self, prefix: str) -> None:
+        """MinIO lists no uploads for a prefix, so the whole bucket's are listed and sifted."""
+        with suppress(self.s3.exceptions.ClientError):
+            for page in self.s3.get_paginator("list_multipart_uploads").paginate(Bucket=self.name):
+                for upload in page.get("Uploads", ()):
+                    if upload["Key"].startswith(f"{prefix}/"):
+                        self.abort(upload["Key"], upload["UploadId"])
+
+    def abort(self, key: str, upload_id: str) -> None:
+        with suppress(self.s3.exceptions.ClientError):
+            self.s3.abort_multipart_upload(Bucket=self.name, Key=key, UploadId=upload_id)
+
+    def _get(self, key: str, tag: str) -> Entry:
+        if (key, tag) not in self._seen:
+            found = self.s3.get_object(Bucket=self.name, Key=key)
+            attributes = [(header, found[header]) for header in _HEADERS if found.get(header)]
+            attributes += [(_USER + name, value) for name, value in found["Metadata"].items()]
+            self._seen[key, tag] = Entry(found["Body"].read(), attributes=tuple(sorted(attributes)))
+        return self._seen[key, tag]
+
+    def _delete(self, keys: Iterable[str]) -> None:
+        objects = [{"Key": key} for key in keys]
+        for start in range(0, len(objects), _DELETE_BATCH):
+            batch = {"Objects": objects[start : start + _DELETE_BATCH], "Quiet": True}
+            self.s3.delete_objects(Bucket=self.name, Delete=batch)
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """An area, which workers reach through the proxy's process."""
+
+    proxy: Any
+    prefix: str
+
+    def snapshot(self) -> Snapshot:
+        return dict(self.proxy.bucket.snapshot(self.prefix))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.proxy.bucket.restore(self.prefix, snapshot, True)
+
+    def add(self, snapshot: Snapshot) -> None:
+        if snapshot:
+            self.proxy.bucket.restore(self.prefix, snapshot, False)
+
+    def size(self) -> object:
+        return self.proxy.progress()

@@ -1,0 +1,100 @@
+"""S3, through a proxy of the runner's own."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from conformance.adapter import Location
+from conformance.media import Feature, Medium, Server
+from conformance.media.operations import KILL, KILL_AFTER, Fault
+from conformance.media.s3 import endpoint
+from conformance.media.s3.bucket import Prefix
+from conformance.media.snapshots import Recording
+from conformance.process.jobs import Job
+from conformance.process.remote import serve
+from conformance.settings import Settings
+
+if TYPE_CHECKING:
+    from conformance.media.s3.proxy import Proxy
+
+_TRANSIENT = {
+    "500": "{} got one 500 InternalError",
+    "503": "{} got one 503 SlowDown",
+    "reset": "{} had its connection reset once",
+    "lost-response": "{} was applied, but its response was lost",
+}
+# S3 sends its status line before it does the work only for these.
+_MAY_FAIL_WITH_200 = ("CompleteMultipartUpload", "CopyObject", "UploadPartCopy", "DeleteObjects")
+_UNUSED = (
+    "sent no request to the suite's S3 endpoint. It must honour AWS_ENDPOINT_URL, or be given"
+    " `at.endpoint_url` by an adapter. If it stores to local disk, its medium is 'local'."
+)
+
+
+@dataclass(frozen=True)
+class S3(Medium):
+    features = Feature.REMOTE | Feature.PAGES | Feature.BUCKETS
+
+    proxy: "Proxy"
+
+    @classmethod
+    def start_server(cls, settings: Settings, home: str, stack: ExitStack) -> Server:
+        return stack.enter_context(endpoint.serve(settings.s3_server, home))
+
+    @classmethod
+    def open(cls, server: endpoint.Endpoint, folder: str, address: str, stack: ExitStack) -> "S3":
+        from conformance.media.s3.proxy import Proxy
+
+        proxy = stack.enter_context(Proxy(server))
+        threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
+        stack.callback(proxy.shutdown)
+        stack.callback(proxy.injector.disarm)
+        remote = stack.enter_context(serve(proxy, address))
+        uri = f"s3://{server.bucket}/{server.prefix}/{os.path.basename(folder)}"
+        root = Location(uri, f"http://127.0.0.1:{proxy.server_port}", endpoint.REGION)
+        return cls(root, remote.injector, remote)
+
+    def enter(self) -> None:
+        import boto3
+
+        os.environ["AWS_ENDPOINT_URL"] = str(self.root.endpoint_url)
+        boto3.client("s3").get_paginator("list_objects_v2")  # parses the service model, once
+
+    def area(self, at: Location) -> Prefix:
+        return Prefix(self.proxy, at.prefix)
+
+    def kills(self, aim: Fault) -> Iterator[Fault]:
+        yield aim.doing(KILL, "when {} was sent but not applied")
+        if aim.aim and aim.aim.writes:
+            yield aim.doing(KILL_AFTER, "when {} was applied")
+
+    def errors(self, aim: Fault) -> Iterator[Fault]:
+        yield aim.doing("403", "{} was denied (403) from then on", lasting=True)
+
+    def transient_errors(self, aim: Fault) -> Iterator[Fault]:
+        yield from (aim.doing(*each) for each in _TRANSIENT.items())
+        if aim.aim and aim.aim.verb in _MAY_FAIL_WITH_200:
+            yield aim.doing("200-error", "{} got one 200 with an error in its body")
+        if aim.aim and aim.aim.verb in ("GetObject", "ListObjects"):
+            yield aim.doing("truncated", "{} got one body that broke off halfway")
+
+    def lose_power(self, job: Job, at: Location, action: Callable[[], object]) -> Recording:
+        """What the server has acknowledged is taken to be durable."""
+        job.on_each(action)
+        left = self.area(at).snapshot()
+        return Recording("", [], 0, [("the client's memory and temporary files are gone", left)])
+
+    def set_page_size(self, size: int) -> None:
+        self.proxy.set_page_size(size)
+
+    def open_uploads(self, at: Location) -> int:
+        return sum(key.startswith(f"{at.prefix}/") for key in self.proxy.open_uploads().values())
+
+    def end_check(self, at: Location) -> str:
+        return "" if self.proxy.end_check(at.prefix) else _UNUSED
+
+
+MEDIUM = S3

@@ -1,0 +1,172 @@
+"""A loopback reverse proxy that asks the injector about each S3 request, and does as it says."""
+
+import http.client
+import re
+import socket
+import struct
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from conformance.findings import Broken
+from conformance.media.injector import Injector
+from conformance.media.operations import KILL, KILL_AFTER
+from conformance.media.s3 import requests, upstream
+from conformance.media.s3.bucket import Bucket
+from conformance.media.s3.endpoint import Endpoint
+from conformance.media.s3.requests import Request
+from conformance.media.s3.upstream import Message
+
+_ERRORS = {
+    "403": (403, "AccessDenied"),
+    "500": (500, "InternalError"),
+    "503": (503, "SlowDown"),
+    "200-error": (200, "InternalError"),
+}
+
+
+class Proxy(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.endpoint, self.bucket, self.injector = endpoint, Bucket(endpoint), Injector()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._page_size, self._asked = 0, False
+        self._outage = ""  # set if the server itself stopped answering
+        self._uploads: dict[str, str] = {}
+        self._succeeded: set[object] = set()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Clients are killed in mid-request here by design."""
+
+    def set_page_size(self, size: int) -> None:
+        self._page_size = size
+
+    def open_uploads(self) -> dict[str, str]:
+        """The key of each multipart upload that was started and never ended, by its id."""
+        return dict(self._uploads)
+
+    def progress(self) -> int:
+        """A request that is sent again and again is no progress."""
+        return len(self._succeeded)
+
+    def end_check(self, prefix: str) -> bool | Broken:
+        """Clean up after a check, and say whether it made any request."""
+        self.injector.arm(None, "", ())
+        asked, outage, uploads = self._asked, self._outage, self._uploads
+        self._reset()
+        if outage:
+            return Broken(outage)
+        for upload_id, key in uploads.items():
+            self.bucket.abort(key, upload_id)
+        self.bucket.clear(prefix)
+        return asked
+
+    def exchange(self, message: Message) -> Message | None:
+        """The answer to a request, or None to reset the connection."""
+        copies = bool(message.header("x-amz-copy-source"))
+        request = requests.parse(message.method, message.target, copies, message.body)
+        with self.injector.request():
+            self._asked, action = True, self.injector.decide(request.as_operation())
+            response = self._refusal(request)
+            if response is None and action not in (*_ERRORS, "reset", KILL):
+                response = self._forward(request, message)
+            if action in (KILL, KILL_AFTER):
+                self.injector.kill()
+            return _spoil(action, request, response)
+
+    def _forward(self, request: Request, message: Message) -> Message:
+        paged = bool(self._page_size) and request.operation == "ListObjects"
+        if paged:
+            message = upstream.with_page_size(message, self._page_size)
+        try:
+            response = upstream.forward(self.endpoint, message, changed=paged)
+        except (OSError, http.client.HTTPException) as error:
+            self._outage = f"The S3 server did not answer {request.operation}: {error!r}."
+            return _error(502, "BadGateway")
+        if response.status == 507:
+            self._outage = "The S3 server's disk is full."
+        if response.status < 300:
+            self._succeeded.add((request, message.target))
+            if request.operation == "CreateMultipartUpload":
+                started = re.findall(r"<UploadId>(.*?)</UploadId>", response.body.decode())
+                self._uploads[started[0]] = request.keys[0]
+            elif request.operation.endswith("MultipartUpload"):
+                self._uploads.pop(request.upload_id, None)
+        return response
+
+    def _refusal(self, request: Request) -> Message | None:
+        """No bucket is ever made, and on the user's store only this run's prefix is written."""
+        endpoint = self.endpoint
+        ours = request.bucket == endpoint.bucket
+        if request.operation == "CreateBucket":
+            return Message({"Content-Length": "0"}, status=200) if ours else _error(*_ERRORS["403"])
+        if not endpoint.borrowed:
+            return None
+        if not ours:
+            return _error(404, "NoSuchBucket")
+        inside = bool(request.keys) and all(
+            key.startswith(f"{endpoint.prefix}/") and ".." not in re.split(r"[/\\]", key)
+            for key in request.keys
+        )
+        return _error(*_ERRORS["403"]) if request.writes and not inside else None
+
+
+def _error(status: int, code: str) -> Message:
+    body = (
+        f'<?xml version="1.0" encoding="UTF-8"?>\n<Error><Code>{code}</Code>'
+        "<Message>injected by dcp-conformance</Message><RequestId>0</RequestId></Error>"
+    ).encode()
+    headers = {"Content-Type": "application/xml", "Content-Length": str(len(body))}
+    return Message(headers, body, status=status)
+
+
+def _spoil(action: str, request: Request, response: Message | None) -> Message | None:
+    if action == "200-error" and request.operation == "DeleteObjects":
+        key = request.keys[0].replace("&", "&amp;").replace("<", "&lt;")
+        body = (
+            f"<DeleteResult><Error><Key>{key}</Key><Code>InternalError</Code>"
+            "<Message>injected by dcp-conformance</Message></Error></DeleteResult>"
+        ).encode()
+        return Message({"Content-Length": str(len(body))}, body, status=200)
+    if action in _ERRORS:
+        return _error(*_ERRORS[action])
+    if action == "truncated" and response is not None:
+        headers = {**response.headers, "Connection": "close"}
+        return replace(response, headers=headers, body=response.body[: len(response.body) // 2])
+    return None if action else response
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # which also makes the base class answer `Expect`
+    disable_nagle_algorithm = True
+    server: Proxy
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """The proxy keeps its own log."""
+
+    def relay(self) -> None:
+        if "chunked" in self.headers.get("Transfer-Encoding", ""):
+            body, _ = upstream.read_chunks(self.rfile)  # type: ignore[arg-type]
+        else:
+            length = int(self.headers.get("Content-Length", 0))
+            if len(body := self.rfile.read(length)) < length:
+                raise ConnectionError("the client went away in mid-request")
+        request = Message(dict(self.headers.items()), body, self.command, self.path)
+        response = self.server.exchange(request)
+        if response is None:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+            self.close_connection = True
+            return
+        self.send_response_only(response.status)
+        for name, value in response.headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(response.body)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay

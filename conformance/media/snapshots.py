@@ -1,0 +1,74 @@
+"""A copy of everything that is stored under one folder or S3 prefix."""
+
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+_PAGE = 4096
+_MOST_PAGES = 64  # the suite's own states are far smaller; only padding makes a write this long
+_TOKEN = re.compile(r"[0-9a-fA-F]{8}[0-9a-fA-F-]*|(?<=tmp)[a-z0-9_]{8}|\d{4,}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    data: bytes = b""  # a file's content, or a link's target
+    kind: str = "file"  # or "folder", "link"
+    attributes: tuple[tuple[str, str], ...] = ()  # an object's headers and user metadata
+
+
+Snapshot = Mapping[str, Entry]
+
+
+class Area(Protocol):
+    def snapshot(self) -> Snapshot: ...
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Make the area hold exactly this."""
+
+    def add(self, snapshot: Snapshot) -> None:
+        """Store this too. An area that has to be made is made."""
+
+    def size(self) -> object:
+        """Changes while anything is being stored."""
+
+
+def without_tokens(name: str) -> str:
+    """A name with the parts masked that look random, and so differ from save to save."""
+    return _TOKEN.sub("*", name)
+
+
+def shape(snapshot: Snapshot) -> Hashable:
+    """Equal for the same state of two runs of a save, whatever random ids each has drawn."""
+    return tuple(sorted((without_tokens(n), e.kind, len(e.data)) for n, e in snapshot.items()))
+
+
+def files(snapshot: Snapshot) -> dict[str, bytes]:
+    return {name: e.data for name, e in sorted(snapshot.items()) if e.kind == "file"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operation of a save, and what is stored right after it."""
+
+    operation: str
+    snapshot: Snapshot
+    torn: bool = False
+
+
+@dataclass(frozen=True)
+class Recording:
+    tier: str
+    steps: list[Step]
+    returned: int  # how many steps had happened when the action returned
+    power_losses: list[tuple[str, Snapshot]]  # what may be left if power fails just then
+
+
+def tears(offset: int, length: int) -> list[int]:
+    """How much of a write may have landed: one byte, half, all but one, or up to any page."""
+    pages = range(_PAGE - offset % _PAGE, length, _PAGE * (1 + length // (_PAGE * _MOST_PAGES)))
+    return sorted(cut for cut in {1, length // 2, length - 1, *pages} if 0 < cut < length)
+
+
+def content(snapshot: Snapshot) -> Hashable:
+    return tuple(sorted(snapshot.items(), key=lambda item: item[0]))

@@ -1,0 +1,46 @@
+"""A worker's channel to the process that waits for it. Outside a worker, messages go nowhere."""
+
+import itertools
+import os
+import threading
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+@dataclass
+class _Line:
+    connection: Connection | None = None
+    pid: int = 0
+    lineage: str = ""
+    counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_line = _Line()
+
+
+def connect(connection: Connection | None, lineage: str) -> None:
+    global _line
+    _line = _Line(connection, os.getpid(), lineage)
+
+
+def unique() -> str:
+    """A name that is new within the check, and the same on ranks that ask in the same order."""
+    return f"{_line.lineage}{next(_line.counter)}"
+
+
+def send(kind: str, value: Any) -> None:
+    if _line.connection is not None and _line.pid == os.getpid():
+        with _line.lock:
+            _line.connection.send((kind, value))
+
+
+def doing(what: str, slack: float = 1.0) -> None:
+    """Restart the deadline, as `slack` timeouts. A hang or a crash is told as "while `what`"."""
+    send("doing", (what, slack))
+
+
+def record(name: str, value: Any) -> None:
+    """Pass a fact to the runner at once, so that it survives this process."""
+    send("record", (name, value))

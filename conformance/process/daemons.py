@@ -1,0 +1,86 @@
+"""Helper processes that end when this one does, however it ends; and killing whole trees."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+import psutil
+
+from conformance import scratch
+from conformance.process.gates import eventually
+
+_STOP_SECONDS = 60
+_BOOT = """\
+import importlib, json, sys
+path, module, arguments = json.loads(sys.argv.pop())
+sys.path[:] = path
+importlib.import_module(module).main(*arguments)
+"""
+
+
+def start(
+    module: str,
+    arguments: Sequence[Any],
+    log: IO[bytes],
+    env: Mapping[str, str],
+    pass_fds: Sequence[int] = (),
+) -> "subprocess.Popen[bytes]":
+    """Run `module.main(*arguments)`. Its standard input is a lifeline: it closes when we go.
+
+    The helper has its own session, so that a signal to ours leaves it time to clean up.
+    """
+    path = [os.path.abspath(entry) for entry in sys.path]
+    if extra := env.get("PYTHONPATH"):
+        env = {**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, extra.split(os.pathsep)))}
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOT, json.dumps([path, module, list(arguments)])],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env=env,
+        cwd=os.path.dirname(log.name),  # `python -c` imports from there first
+        pass_fds=pass_fds,
+        start_new_session=True,
+    )
+
+
+def stop(process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdin is not None
+    process.stdin.close()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def kill_descendants() -> None:
+    for _ in range(100):  # again and again, in case they are forking
+        if not (descendants := psutil.Process().children(recursive=True)):
+            return
+        _kill(descendants)
+        psutil.wait_procs(descendants, timeout=0.2)
+
+
+def kill_trees(pids: Sequence[int]) -> None:
+    processes = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            processes += [leader := psutil.Process(pid), *leader.children(recursive=True)]
+    _kill(processes)
+
+
+def _kill(processes: Sequence[psutil.Process]) -> None:
+    # All stop first, so that none outlives another to tidy up.
+    for send in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with suppress(psutil.Error):
+                send(process)
+    for process in processes:
+        with suppress(psutil.Error):
+            eventually(lambda: process.status() == psutil.STATUS_ZOMBIE, _STOP_SECONDS)  # noqa: B023
+        scratch.remove_shared_memory(process.pid)

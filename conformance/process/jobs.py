@@ -1,0 +1,110 @@
+"""One life of a job: its processes take one command at a time, until they are killed."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+from conformance.findings import Broken, Finding
+from conformance.process import channel, daemons, patches
+from conformance.process.gates import Gate
+from conformance.process.standby import prepare_standby
+from conformance.process.workers import Ending, Pool, Worker, endings
+
+T = TypeVar("T")
+
+_PEER_SECONDS = 3.0
+
+
+class Job(ExitStack):
+    """Leaving the block kills it, children and all. A `world` of 0 has no process group.
+
+    Each rank first runs `set_up(rank)`. `spawns` says that it will spawn a process.
+    """
+
+    def __init__(
+        self,
+        pools: Sequence[Pool],
+        world: int,
+        private: str,
+        set_up: Callable[[int], object] | None = None,
+        spawns: bool = False,
+    ) -> None:
+        super().__init__()
+        self.private, self.timeout, lineage = private, pools[0].timeout, f"{channel.unique()}-"
+        with ExitStack() as undo:
+            undo.push(self)
+            self.workers = [
+                self.enter_context(Worker(pools[rank % len(pools)], lineage))
+                for rank in range(world or 1)
+            ]
+            undo.pop_all()
+        self.pids = [worker.pid for worker in self.workers]
+        self._first = partial(_begin, world, private, self.timeout, set_up, spawns)
+        self._begun = False
+        if set_up or spawns:
+            self.callback(daemons.kill_trees, self.pids)
+
+    def gate(self, name: str) -> Gate:
+        return Gate(f"{self.private}-{name}", self.timeout)
+
+    def endings(
+        self, command: Callable[[], Any], is_fatal: Callable[[Ending], object] = lambda _: False
+    ) -> Iterator[tuple[int, Ending]]:
+        """Each rank's, as it comes. After a fatal one the others get a moment, as from torchrun."""
+        for rank, worker in enumerate(self.workers):
+            worker.submit(command if self._begun else partial(self._first, rank, command))
+        self._begun, deadlines = True, [float("inf")]
+        for rank, ending in endings(
+            self.workers, interrupt=lambda: time.monotonic() > min(deadlines)
+        ):
+            if is_fatal(ending):
+                deadlines.append(time.monotonic() + _PEER_SECONDS)
+            yield rank, ending
+
+    def on_each(self, command: Callable[[], T]) -> list[T]:
+        """Each rank's result. The first finding is raised."""
+        values: dict[int, T] = {}
+        broken: Finding | None = None
+        for rank, ending in self.endings(command):
+            if isinstance(ending.finding, Broken):  # perhaps only because a peer has died
+                broken = broken or ending.finding
+            elif broken and ending.status is None:
+                raise broken
+            else:
+                values[rank] = ending.result()
+        if broken:
+            raise broken
+        return [values[rank] for rank in sorted(values)]
+
+    def do(self, command: Callable[[], T]) -> T:
+        return self.on_each(command)[0]
+
+
+def _begin(
+    world: int,
+    rendezvous: str,
+    timeout: float,
+    set_up: Callable[[int], object] | None,
+    spawns: bool,
+    rank: int,
+    command: Callable[[], T],
+) -> T:
+    import torch.distributed as dist
+
+    patches.name_semaphores_by_process()
+    if set_up:
+        set_up(rank)
+    if spawns:
+        prepare_standby()  # forked now, so that it has what was set up, and no thread of gloo's
+    if world:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        channel.doing("joining the other ranks", slack=max(1, 30 / timeout))
+        patient = timedelta(hours=1)  # the worker's own deadline gives the better report
+        store = dist.FileStore(rendezvous, world)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=patient)
+    return command()

@@ -1,0 +1,242 @@
+"""Run a function in a worker, under a deadline and a memory limit."""
+
+import os
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from conformance.findings import Broken, Finding, Violation
+from conformance.masking import shortened
+from conformance.process import channel, forkserver
+from conformance.results import Outcome
+
+_START_SECONDS = 600  # the first worker waits for the server to import torch
+_REAP_SECONDS = 30
+_TICK_SECONDS = 0.1
+_MOST_TIMEOUTS = 20  # for one step, however steadily it writes
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A fork server, and what its workers may use."""
+
+    address: str
+    timeout: float
+    memory: int
+    progress: Callable[[], object] = int  # its value changes while data is being stored
+
+
+@dataclass(frozen=True)
+class Serving:
+    """Returned by a command whose worker is to become a fork server itself."""
+
+    listener: socket.socket
+    value: Any
+
+
+@dataclass(frozen=True)
+class Ending:
+    value: Any = None
+    finding: Finding | None = None
+    status: int | None = None  # the exit status, if the process ended without an answer
+
+    def result(self) -> Any:
+        if self.finding is not None:
+            raise self.finding
+        return self.value
+
+
+class Worker:
+    """A forked process that runs commands. It stays until `close`, which kills its group."""
+
+    def __init__(self, pool: Pool, lineage: str = "") -> None:
+        self.pool = pool
+        self.doing = "starting"
+        self._exit: tuple[int, str] | None = None
+        self._socket = socket.socket(socket.AF_UNIX)
+        mine, theirs = socket.socketpair()
+        self.line = Connection(mine.detach())
+        try:
+            with theirs:
+                self._socket.connect(pool.address)
+                socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
+            self.control = Connection(os.dup(self._socket.fileno()))
+            if not self.control.poll(_START_SECONDS):
+                raise TimeoutError
+            self.pid: int = self.control.recv()
+            self.line.send(lineage)
+        except (OSError, EOFError) as error:
+            self._socket.close()
+            raise Broken(f"The fork server does not answer ({error!r}).") from error
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with suppress(OSError, Broken):
+            self._socket.shutdown(socket.SHUT_WR)
+            self.exit()
+        for end in (self.line, self.control, self._socket):
+            end.close()
+
+    def submit(self, command: Callable[[], Any]) -> None:
+        with suppress(OSError):  # if it has died, `endings` tells how
+            self.line.send(cloudpickle.dumps(command))
+
+    def run(
+        self, command: Callable[[], Any], on_record: Callable[[str, Any], None] = channel.record
+    ) -> Ending:
+        self.submit(command)
+        return next(endings([self], on_record))[1]
+
+    def exit_normally(self) -> Ending:
+        """Let a worker that has answered shut its interpreter down, finalizers and all."""
+        self.doing = "exiting"
+        self.line.send(None)
+        ending = next(endings([self]))[1]
+        return Ending() if ending.status == 0 else ending
+
+    def exit(self) -> tuple[int, str]:
+        """The exit status and the last output."""
+        if self._exit is None:
+            try:
+                if not self.control.poll(_REAP_SECONDS):
+                    raise EOFError
+                self._exit = self.control.recv()
+            except (OSError, EOFError):
+                raise Broken("The fork server died, or cannot kill a worker.") from None
+        assert self._exit is not None
+        return self._exit
+
+    def _died(self) -> Ending:
+        status, output = self.exit()
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        story = f"The process {how} while {self.doing}."
+        details = _last_lines(output)
+        return Ending(None, Violation(Outcome.CRASH, story, details=details, signature=how), status)
+
+    def _hung(self, seconds: float) -> Ending:
+        with suppress(OSError):
+            os.kill(self.pid, signal.SIGUSR2)  # faulthandler prints every thread's stack
+            wait([self.control], 0.05)
+        self._socket.shutdown(socket.SHUT_WR)
+        story = f"No progress for {seconds:g} s while {self.doing}."
+        likely = (
+            "A future that never completes, or a deadlock. If it is only slow, raise --timeout."
+        )
+        details = _last_lines(self.exit()[1])
+        return Ending(None, Violation(Outcome.HANG, story, likely, details, signature=self.doing))
+
+    def _over_memory(self) -> Ending | None:
+        with suppress(psutil.Error):
+            if psutil.Process(self.pid).memory_info().rss > self.pool.memory:
+                self._socket.shutdown(socket.SHUT_WR)
+                story = f"The process took over {self.pool.memory >> 20} MiB while {self.doing}."
+                return Ending(None, Violation(Outcome.CRASH, story, "Memory grows without bound."))
+        return None
+
+
+def _last_lines(output: str) -> tuple[str, ...]:
+    ours = os.path.dirname(os.path.dirname(__file__))
+    lines = [
+        shortened(line, 200) for line in output.splitlines() if line.strip() and ours not in line
+    ]
+    return ("Its last output:", *lines[-20:]) if lines else ()
+
+
+def endings(
+    workers: Sequence[Worker],
+    on_record: Callable[[str, Any], None] = channel.record,
+    interrupt: Callable[[], bool] | None = None,
+) -> Iterator[tuple[int, Ending]]:
+    """Yield each worker's index and ending as it comes, until all have ended or `interrupt()`.
+
+    The deadline is shared, since ranks wait for each other: any message restarts it. So does
+    progress in storage, since a slow disk is no hang.
+    """
+    waiting = dict(enumerate(workers))
+    silent: set[Connection] = set()
+    slack = 1.0
+    heard = measured = moved = sampled = time.monotonic()
+    stored: object = None
+    while waiting and not (interrupt and interrupt()):
+        ends = [end for w in waiting.values() for end in (w.line, w.control)]
+        ready = wait([e for e in ends if e not in silent], _TICK_SECONDS)
+        now = time.monotonic()
+        measure = now - measured > _TICK_SECONDS
+        measured = now if measure else measured
+        pool = workers[0].pool
+        if now - max(heard, sampled) > pool.timeout / 4:
+            stored, before = pool.progress(), stored
+            if stored != before and heard < sampled < heard + _MOST_TIMEOUTS * pool.timeout * slack:
+                moved = now
+            sampled = now
+        for index, worker in list(waiting.items()):
+            ending = None
+            if worker.line in ready:
+                heard = now
+                try:
+                    kind, value = worker.line.recv()
+                except (EOFError, OSError):
+                    silent.add(worker.line)
+                    continue
+                if kind == "doing":
+                    worker.doing, slack = value
+                    channel.doing(worker.doing, slack + 1)  # this deadline must pass before ours
+                elif kind == "record":
+                    on_record(*value)
+                else:
+                    ending = value
+            elif worker.control in ready:
+                ending = worker._died()
+            elif now - max(heard, moved) > worker.pool.timeout * slack:
+                ending = worker._hung(worker.pool.timeout * slack)
+            if measure and ending is None:
+                ending = worker._over_memory()
+            if ending is not None:
+                del waiting[index]
+                yield index, ending
+
+
+def work(line: Connection) -> None:
+    """The life of a worker. It returns only if the interpreter is to exit normally."""
+    try:
+        channel.connect(line, line.recv())
+        while command := line.recv():
+            if not isinstance((ending := _attempt(command)).value, Serving):
+                channel.send("ending", ending)
+                continue
+            channel.send("ending", Ending(ending.value.value))
+            channel.connect(None, "")
+            inner = forkserver.serve(ending.value.listener, os.dup(line.fileno()))
+            line.close()
+            return work(inner) if inner else os._exit(0)
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+def _attempt(command: bytes) -> Ending:
+    pid = os.getpid()
+    try:
+        return Ending(cloudpickle.loads(command)())
+    except Finding as finding:
+        return Ending(finding=finding)
+    except BaseException:
+        return Ending(finding=Broken(traceback.format_exc()))
+    finally:
+        if os.getpid() != pid:  # a backend forked, and its child came back here
+            os._exit(0)

@@ -1,1 +1,0 @@
-"""Wreck a save in every way, keep what each way leaves, and restart from it."""

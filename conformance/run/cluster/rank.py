@@ -1,0 +1,157 @@
+"""One launched rank's part in a cluster run. Its methods are collective."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from conformance import scratch
+from conformance.errors import HarnessError, UsageError
+from conformance.findings import NotRun, Violation
+from conformance.media.s3.endpoint import Endpoint
+from conformance.results import CheckInfo, CheckResult, Outcome
+from conformance.run.cluster import jobs
+from conformance.run.grading import Evidence
+from conformance.run.host import Host
+from conformance.run.runner import Runner, describe
+from conformance.settings import Settings, TargetName
+
+T = TypeVar("T")
+
+VISIBLE = "distributed.visible-at-once"
+_PEER_IS_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|[Ss]ocket.* closed|Read error")
+
+
+def gathered(value: T) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def together(step: Callable[[], T]) -> T:
+    """If the step fails on any rank, it fails on all, and none is left waiting."""
+    try:
+        value, problem = step(), None
+    except (UsageError, HarnessError) as error:
+        problem = error
+    for rank, found in enumerate(gathered(problem)):
+        if found is not None:
+            raise type(found)(f"On rank {rank}: {found}" if rank else str(found))
+    return value
+
+
+class Rank(ExitStack):
+    def __init__(self, name: TargetName, settings: Settings) -> None:
+        super().__init__()
+        self._name, self._settings = name, settings
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._seat = jobs.Seat(*address, dist.get_rank(), dist.get_world_size())
+        self._apart = ""
+
+    def prepare(self) -> None:
+        host = self.enter_context(together(lambda: Host(self._settings)))
+        self.description = together(lambda: describe(host.site, self._name, self._settings))
+        on_s3 = "://" in self._settings.s3_server
+        if self.description.kind != "backend" or on_s3 != (self.description.medium == "s3"):
+            raise UsageError(
+                f"{self.description.name} is a {self.description.medium} {self.description.kind}."
+                " `cluster` takes a local backend with a folder as --root, or an S3 one with a URL."
+            )
+        self.checks = [c for c in self.description.selected(self._settings.only) if c.on_ranks]
+        if not self.checks:
+            raise UsageError("--only matches none of the checks that `cluster` runs.")
+        medium, area = self.description.medium, "cluster"
+        self._server = server = together(lambda: host.server(medium))
+        if isinstance(server, Endpoint):
+            server = replace(server, prefix=gathered(server.prefix)[0])
+        else:
+            area = os.path.join(gathered(host.site.root)[0], "cluster")
+            self._apart = self._find_strangers(area)
+        site = replace(host.site, servers={medium: server})
+        runner = together(lambda: Runner(site, self._name, self._settings, self.description, area))
+        self._runner = self.enter_context(runner)
+        self.environment = {
+            **server.facts,
+            **together(self._runner.inspect),
+            "ranks": str(self._seat.world),
+            "hosts": str(len(set(gathered(os.environ.get("GROUP_RANK", socket.gethostname()))))),
+        }
+
+    def _find_strangers(self, area: str) -> str:
+        """Say so if the ranks do not see the same folder. No backend is involved."""
+        rank, world = self._seat.rank, self._seat.world
+
+        def sign() -> None:
+            try:
+                with suppress(FileExistsError):  # rank 0 made it, and this rank sees that
+                    self.callback(scratch.make(*os.path.split(os.path.dirname(area))).remove)
+                os.makedirs(area, exist_ok=True)
+                Path(area, f"rank{rank}").touch()
+            except OSError as error:
+                raise UsageError(f"Cannot write to {area}: {error.strerror}.") from None
+
+        together(sign)
+        unseen = [other for other in range(world) if not Path(area, f"rank{other}").exists()]
+        for seer, missing in enumerate(gathered(unseen)):
+            if missing:
+                return (
+                    f"{self._settings.root} is not shared: it is private to each host. Rank {seer}"
+                    f" cannot see the file that rank {missing[0]} has just written there."
+                )
+        return ""
+
+    def run(self, check: CheckInfo) -> CheckResult:
+        started = time.monotonic()
+        if not self._apart:
+            evidence = self._everywhere(partial(jobs.run_check, seat=self._seat, check_id=check.id))
+        elif check.id == VISIBLE or VISIBLE not in {each.id for each in self.checks}:
+            remedy = "Give --root a folder on storage that every host mounts at the same path."
+            evidence = Evidence(Violation(Outcome.UNLOADABLE, self._apart, remedy))
+        else:
+            evidence = Evidence(NotRun(f"The storage is not shared; see {VISIBLE}."))
+        result = self._runner.grade(check, evidence)
+        return replace(result, seconds=round(time.monotonic() - started, 3))
+
+    def throughput(self, mebibytes: int) -> tuple[dict[str, float], str]:
+        """The rates in MiB/s, or else why there are none."""
+        if self._apart:
+            return {}, ""
+        direct = {}
+        if isinstance(endpoint := self._server, Endpoint):
+            names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+            direct = {name: key for name, key in zip(names, endpoint.keys, strict=True) if key}
+            direct |= {"AWS_ENDPOINT_URL": endpoint.url}
+            direct |= dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), endpoint.region)
+        job = partial(jobs.throughput, seat=self._seat, mebibytes=mebibytes, direct=direct)
+        evidence = self._everywhere(job, memory=5 * mebibytes << 20)
+        problem = f"Measuring throughput failed. {evidence.finding}" if evidence.finding else ""
+        return evidence.value or {}, problem
+
+    def _everywhere(self, job: Callable[..., Any], memory: int = 0) -> Evidence:
+        mine = self._runner.in_worker(job, memory=memory)
+        return _root_cause(gathered(mine))
+
+
+def _root_cause(ranks: Sequence[Evidence]) -> Evidence:
+    """A rank that fails takes its connections with it, so the others fail too, for no reason."""
+
+    def order(rank: int) -> tuple[bool, int]:
+        found = ranks[rank].finding
+        worst = found.outcome.order if isinstance(found, Violation) else len(Outcome)
+        return bool(_PEER_IS_GONE.search(str(found))), worst
+
+    failed = [rank for rank, evidence in enumerate(ranks) if evidence.finding]
+    if not failed:
+        return ranks[0]
+    cause = ranks[rank := min(failed, key=order)]
+    if isinstance(cause.finding, Violation):
+        cause.finding = cause.finding.after(f"On rank {rank} of {len(ranks)}:")
+    return cause

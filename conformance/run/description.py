@@ -1,0 +1,56 @@
+"""What a runner knows of a target without importing it."""
+
+import fnmatch
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from conformance.adapter import LIMITS
+from conformance.errors import UsageError, require_known
+from conformance.results import CheckInfo
+from conformance.settings import Settings
+
+_SEE_LIST = "`dcp-conformance list` shows every id."
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    kind: str
+    medium: str
+    guarantees: tuple[str, ...]
+    claims: tuple[str, ...]
+    limits: tuple[str, ...]
+    known_failures: Mapping[str, str]
+    checks: tuple[CheckInfo, ...]  # the ones that apply
+    left_out: tuple[str, ...]  # those that need a feature which the medium lacks
+    all_ids: tuple[str, ...]
+    environment: Mapping[str, str]
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def under(self, settings: Settings) -> "Description":
+        """With the run's own claims, limits and known failures added and verified."""
+        known = {**self.known_failures, **settings.known_failures}
+        require_known("claim", settings.claims, self.guarantees)
+        require_known("limit", settings.limits, LIMITS)
+        require_known("check id among the known failures:", known, self.all_ids, _SEE_LIST)
+        return replace(
+            self,
+            claims=tuple(sorted({*self.claims, *settings.claims})),
+            limits=tuple(sorted({*self.limits, *settings.limits})),
+            known_failures=known,
+        )
+
+    def selected(self, patterns: tuple[str, ...]) -> list[CheckInfo]:
+        for pattern in patterns:
+            if not any(_matches(check.id, pattern) for check in self.checks):
+                if any(_matches(known, pattern) for known in self.all_ids):
+                    raise UsageError(
+                        f"--only {pattern!r} matches only checks that do not apply to {self.name}"
+                        f" (a {self.medium} {self.kind}, on torch {self.environment['torch']})."
+                    )
+                require_known("check or pattern for --only:", [pattern], self.all_ids, _SEE_LIST)
+        return [c for c in self.checks if not patterns or any(_matches(c.id, p) for p in patterns)]
+
+
+def _matches(check_id: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(check_id, pattern) or check_id.startswith(f"{pattern}.")

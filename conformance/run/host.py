@@ -1,0 +1,103 @@
+"""What all processes of one run share: scratch folders, the fork server and the media's servers."""
+
+import errno
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass, field, replace
+from pathlib import Path
+
+from conformance import scratch
+from conformance.errors import HarnessError, UsageError
+from conformance.masking import remember
+from conformance.media import Server, medium_named
+from conformance.media.s3.endpoint import scrubbed
+from conformance.process import daemons, forkserver
+from conformance.run import machine
+from conformance.scratch import Scratch
+from conformance.settings import Settings
+
+SOCKET_FOLDER_LIMIT = 50  # a Unix socket's whole path must fit in about 100 bytes
+_LAUNCHER_SETTINGS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTEST_")
+
+
+@dataclass(frozen=True)
+class Site:
+    """How another process finds the host."""
+
+    folders: tuple[Scratch, ...]  # among them are the next three
+    sockets: str  # a folder with a short path
+    home: str  # private files of the harness
+    root: str  # local checkpoints
+    servers: Mapping[str, Server] = field(default_factory=dict)  # by medium
+
+    @property
+    def preloader(self) -> str:
+        return os.path.join(self.sockets, "preloader")
+
+    @property
+    def log(self) -> Path:
+        return Path(self.home, "preloader.log")
+
+
+class Host(ExitStack):
+    """Returns at once; the fork server imports torch in the background."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        with ExitStack() as undo:
+            undo.push(self)
+            home = self._folder(scratch.temporary_disk(), "TMPDIR")
+            short = len(os.fsencode(home.path)) <= SOCKET_FOLDER_LIMIT
+            sockets = home if short else self._folder("/tmp", "a shorter TMPDIR")
+            root = self._folder(settings.root, "--root") if settings.root else home
+            self.site = Site(tuple({home, sockets, root}), sockets.path, home.path, root.path)
+            machine.require_room([home.path, root.path])
+            self._start_preloader()
+            undo.pop_all()
+
+    def server(self, medium: str) -> Server:
+        """Started on first use."""
+        if medium not in self.site.servers:
+            server = medium_named(medium).start_server(self._settings, self.site.home, self)
+            self.site = replace(self.site, servers={**self.site.servers, medium: server})
+            remember(filter(None, server.keys))
+        return self.site.servers[medium]
+
+    def _folder(self, parent: str, option: str) -> Scratch:
+        try:
+            folder = scratch.make(parent)
+        except OSError as error:
+            kind = HarnessError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UsageError
+            raise kind(
+                f"Cannot make a scratch folder in {parent}: {error.strerror}. Choose another with"
+                f" {option}."
+            ) from None
+        self.callback(folder.remove)
+        return folder
+
+    def _start_preloader(self) -> None:
+        site = self.site
+        env = {
+            k: v for k, v in scrubbed(os.environ).items() if not k.startswith(_LAUNCHER_SETTINGS)
+        }
+        env |= {
+            # A process that is to be forked must have no native threads and no accelerator context.
+            "OMP_NUM_THREADS": "1",
+            "OMP_THREAD_LIMIT": "1",  # which holds against torch.set_num_threads
+            "OPENBLAS_NUM_THREADS": "1",
+            "MKL_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "PYTHONHASHSEED": "0",
+            "MASTER_ADDR": "127.0.0.1",
+            "TMPDIR": site.home,  # some releases of torch make a folder there at import
+            "HYPOTHESIS_STORAGE_DIRECTORY": os.path.join(site.home, "hypothesis"),
+            "TORCHINDUCTOR_CACHE_DIR": os.path.join(site.home, "inductor"),
+        }
+        with forkserver.listen(site.preloader) as listener, site.log.open("wb") as log:
+            arguments = [listener.fileno(), [astuple(folder) for folder in site.folders]]
+            preloader = daemons.start(
+                "conformance.run.preloader", arguments, log, env, [listener.fileno()]
+            )
+        self.callback(daemons.stop, preloader)

@@ -1,0 +1,170 @@
+"""The runner's commands, which run inside workers, where torch and the target are imported."""
+
+import gc
+import importlib
+import os
+import platform
+from dataclasses import replace
+from importlib import metadata
+
+import psutil
+import torch
+import torch.distributed.checkpoint as dcp
+
+from conformance import masking, scratch, targets
+from conformance.adapter import Backend, Target
+from conformance.checks import catalogue
+from conformance.checks.examples import warm_up_hypothesis
+from conformance.drivers.backend import BackendDriver
+from conformance.drivers.manager import ManagerDriver
+from conformance.drivers.provenance import Inspection, file_of, note_imports
+from conformance.drivers.storage import StorageDriver
+from conformance.drivers.workspace import Workspace, current_target, rebuild_target_with
+from conformance.errors import UsageError
+from conformance.media import Medium
+from conformance.process import channel, forkserver, patches, threads
+from conformance.process.workers import Serving
+from conformance.results import CheckResult
+from conformance.run.description import Description
+from conformance.run.reproducers import hidden_arguments, round_trip_script
+from conformance.run.sandbox import Sandbox
+from conformance.settings import TargetName
+from conformance.states.generations import generation
+from conformance.targets.importing import module_of
+
+_IMPORT_SECONDS = 180
+_DRIVERS: dict[str, type[BackendDriver | ManagerDriver]] = {
+    "backend": BackendDriver,
+    "manager": ManagerDriver,
+    "storage": StorageDriver,
+}
+
+
+def warm_up() -> None:
+    """Trigger the lazy imports of a save, a load and a Hypothesis run."""
+    catalogue()
+    patches.spare_dtensors_the_compiler()
+    patches.let_errors_cross_ranks()
+    with scratch.temporary() as folder:
+        state = {**generation(0), "step": 1}
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
+        dcp.load(state, storage_reader=dcp.FileSystemReader(folder))
+    warm_up_hypothesis()
+
+
+def describe(name: TargetName, sandbox: Sandbox, timeout: float) -> Description | UsageError:
+    sandbox.enter()
+    try:
+        described = describe_target(_load(name, timeout))
+    except UsageError as error:
+        return UsageError(str(error))  # masked here too: the import may have read a .env file
+    if name.target is None or name.target in targets.BUILT_IN:
+        return described
+    module = module_of(name.target.rpartition(":")[0], name.folder).__name__
+    return replace(
+        described, environment={**described.environment, "adapter_file": file_of(module)}
+    )
+
+
+def _load(name: TargetName, timeout: float) -> Target:
+    channel.doing(f"importing {name}", slack=max(4, _IMPORT_SECONDS / timeout))
+    return targets.load(name)
+
+
+def describe_target(target: Target) -> Description:
+    return Description(
+        name=target.name,
+        kind=target.kind,
+        medium=target.medium,
+        guarantees=target.guarantees,
+        claims=tuple(target.claims),
+        limits=tuple(target.limits),
+        known_failures={key: str(reason) for key, reason in target.known_failures.items()},
+        checks=tuple(check.info for check in catalogue().values() if check.applies_to(target)),
+        left_out=tuple(
+            i for i, c in catalogue().items() if c.is_for(target) and not c.applies_to(target)
+        ),
+        all_ids=tuple(catalogue()),
+        environment={
+            "torch": str(torch.__version__).partition("+")[0],
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+            "dcp-conformance": _version("dcp-conformance"),
+        },
+        secrets=masking.known().union(
+            *(masking.secrets_in("", value) for value in vars(target).values() if callable(value))
+        ),
+    )
+
+
+def serve(
+    name: TargetName,
+    address: str,
+    sandbox: Sandbox,
+    medium: Medium,
+    preload: str,
+    early: bool,
+    timeout: float,
+) -> Serving | UsageError | None:
+    """Become the fork server of one target, and answer whether its import started threads.
+
+    If `early`, the target is imported here and not in each worker. The answer is then None if a
+    fork cannot bring those threads back.
+    """
+    channel.doing(f"importing {name}", slack=max(4, _IMPORT_SECONDS / timeout))
+    gc.disable()
+    sandbox.enter()
+    rebuild_target_with(lambda: _load(name, timeout))
+    medium.enter()
+    if preload:
+        importlib.import_module(preload)
+    note_imports()
+    before = psutil.Process().num_threads()
+    if early:
+        try:
+            current_target()
+        except UsageError as error:
+            return error
+        if not threads.can_be_revived():
+            return None
+    gc.freeze()
+    gc.enable()
+    return Serving(forkserver.listen(address), psutil.Process().num_threads() > before)
+
+
+def inspect(workspace: Workspace) -> Inspection | UsageError:
+    try:
+        return _driver(workspace).inspect()
+    except UsageError as error:
+        return error
+
+
+def touch_storage(workspace: Workspace) -> None:
+    _driver(workspace).touch_storage()
+
+
+def run_check(workspace: Workspace, check_id: str) -> None:
+    catalogue()[check_id].function(_driver(workspace))
+
+
+def try_round_trip_script(workspace: Workspace, result: CheckResult, name: TargetName) -> None:
+    """Records the script once it has set itself up, and then ends as the script does."""
+    target, timeout = current_target(), workspace.pool.timeout
+    channel.doing("writing a reproducer", slack=max(1, 30 / timeout))
+    if isinstance(target, Backend) and (script := round_trip_script(result, name, target, timeout)):
+        os.environ.update(hidden_arguments(name))
+        exec(script := masking.masked(script), scope := {"__name__": "reproducer"})
+        channel.record("script", script)
+        channel.doing("running the reproducer")
+        scope["main"](workspace.private)  # type: ignore[operator]
+
+
+def _driver(workspace: Workspace) -> BackendDriver | ManagerDriver:
+    return _DRIVERS[current_target().kind](**vars(workspace))
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"

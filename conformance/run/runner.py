@@ -1,0 +1,276 @@
+"""One process's means to run one target's checks, one at a time."""
+
+import os
+import pkgutil
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import psutil
+
+from conformance import scratch
+from conformance.drivers.provenance import Inspection
+from conformance.drivers.workspace import Workspace
+from conformance.errors import HarnessError, UsageError
+from conformance.findings import Broken, Finding, Violation
+from conformance.masking import masked, remember
+from conformance.media import Feature, Server, medium_named
+from conformance.process.workers import Pool, Worker
+from conformance.results import CheckInfo, CheckResult, Outcome, Status
+from conformance.run import machine
+from conformance.run.description import Description
+from conformance.run.grading import Evidence, blames_torch, grade, may_be_upstream
+from conformance.run.host import Site
+from conformance.run.reproducers import replay_script
+from conformance.run.sandbox import Sandbox
+from conformance.settings import Settings, TargetName
+
+_HANGS_AT_FULL_TIMEOUT = 2  # by then the verdict is settled, and waiting less cannot change it
+_SHORT_TIMEOUT = 5.0
+_CONTROL = TargetName("reference")
+
+
+def _inside(function: str, *arguments: Any) -> Any:
+    """Named, not imported, so that the calling process never loads torch."""
+    return pkgutil.resolve_name(f"conformance.run.inside:{function}")(*arguments)
+
+
+def _preloader(site: Site, settings: Settings) -> Pool:
+    memory = (12 if settings.profile == "thorough" else 4) << 30
+    return Pool(
+        site.preloader, settings.timeout, min(memory, psutil.virtual_memory().total * 3 // 4)
+    )
+
+
+def _ask_preloader(
+    stack: ExitStack, site: Site, settings: Settings, name: TargetName, job: "partial[Any]"
+) -> Any:
+    """Run a job that imports the target, with this process's module path."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    # A short --timeout is meant for saves and loads, not for importing a large package.
+    pool = replace(_preloader(site, settings), timeout=max(settings.timeout, 15))
+    try:
+        answer = stack.enter_context(Worker(pool)).run(partial(_with_path, path, job)).result()
+    except Violation as violation:
+        if lack := machine.shortage([site.home], " ".join([str(violation), *violation.details])):
+            raise HarnessError(lack) from None
+        story = "\n".join([f"Cannot import {name}. {violation}", *violation.details])
+        raise UsageError(story) from None
+    except Finding as finding:
+        log = site.log.read_text(errors="replace")[-2000:] if site.log.exists() else ""
+        story = f"{finding}\n{log}".strip()
+        raise HarnessError(machine.shortage([site.home], story) or story) from None
+    if isinstance(answer, UsageError):
+        if lack := machine.shortage([site.home], str(answer)):
+            raise HarnessError(lack)
+        raise answer
+    return answer
+
+
+def _with_path(path: list[str], job: "partial[Any]") -> Any:
+    sys.path[:] = path
+    return job()
+
+
+def describe(site: Site, name: TargetName, settings: Settings) -> Description:
+    with ExitStack() as stack:
+        sandbox = _sandbox(stack, site, name)
+        job = partial(_inside, "describe", name, sandbox, max(settings.timeout, 15))
+        found: Description = _ask_preloader(stack, site, settings, name, job)
+    remember(found.secrets)
+    return found.under(settings)
+
+
+def _new_folder(stack: ExitStack, parent: str) -> str:
+    os.mkdir(folder := os.path.join(parent, os.urandom(4).hex()))
+    stack.callback(scratch.remove, folder)
+    return folder
+
+
+def _sandbox(stack: ExitStack, site: Site, name: TargetName) -> Sandbox:
+    try:
+        short = os.path.join(_new_folder(stack, site.sockets), "t")
+        return Sandbox.make(_new_folder(stack, site.home), name.folder, short)
+    except OSError as error:
+        lack = machine.shortage([site.home], str(error))
+        raise HarnessError(lack or f"Cannot write to the scratch folder: {error}") from None
+
+
+class Runner(ExitStack):
+    def __init__(
+        self,
+        site: Site,
+        name: TargetName,
+        settings: Settings,
+        description: Description,
+        area: str = "",
+    ) -> None:
+        """`area` is where checkpoints go, if runners on several hosts must agree on it."""
+        super().__init__()
+        self.site, self.name, self.settings, self.description = site, name, settings, description
+        self._hangs = 0
+        self._runs = 0
+        self._servers: dict[tuple[str, bool], Pool] = {}
+        self._early = True  # the target is imported once, in its fork server
+        self._in_doubt = False  # whether workers may lack a thread that its import started
+        remember(description.secrets)
+        for folder in site.folders:
+            folder.hold()
+        with ExitStack() as undo:
+            undo.push(self)
+            self._home = _new_folder(self, site.home)
+            self._sockets = _new_folder(self, site.sockets)
+            self._sandbox = _sandbox(self, site, name)
+            self._medium = medium_named(description.medium).open(
+                site.servers[description.medium],
+                area or _new_folder(self, site.root),
+                os.path.join(self._sockets, "medium"),
+                self,
+            )
+            self._server("")
+            undo.pop_all()
+
+    def run(self, check: CheckInfo) -> CheckResult:
+        started = time.monotonic()
+        result = self.grade(check, self.gather(check.id))
+        if self._in_doubt and (result.status is Status.FAIL or result.outcome is Outcome.HANG):
+            # Workers that import the target themselves have all of its threads for certain.
+            self._early = False
+            doubted, result = result, self.grade(check, self.gather(check.id))
+            self._early, self._in_doubt = result.outcome is doubted.outcome, False
+        self._hangs += result.status is Status.FAIL and result.outcome is Outcome.HANG
+        seconds, replay = time.monotonic() - started, self.settings.command(self.name, check.id)
+        script = self._reproducer(result)
+        return masked(replace(result, seconds=round(seconds, 3), replay=replay, reproducer=script))
+
+    def grade(self, check: CheckInfo, evidence: Evidence) -> CheckResult:
+        """Runs the control, if a failure may be torch's."""
+        upstream = may_be_upstream(check, evidence) and blames_torch(
+            evidence, self._control.gather(check.id)
+        )
+        return masked(grade(check, evidence, self.description, upstream))
+
+    def inspect(self) -> Mapping[str, str]:
+        """Build the target once, and return the files and releases that it comes from."""
+        evidence = self._in_worker("inspect")
+        if isinstance(evidence.value, UsageError):
+            raise evidence.value
+        found: Inspection = evidence.value or Inspection()
+        remember(found.secrets)
+        return found.facts
+
+    def gather(self, check_id: str) -> Evidence:
+        if self._silent:
+            return Evidence(Broken(self._silent))
+        preload = next((c.preload for c in self.description.checks if c.id == check_id), "")
+        return self._in_worker("run_check", check_id, preload=preload)
+
+    def workspace(self, label: str, preload: str = "") -> Workspace:
+        """A new one for one check."""
+        timeout = self.settings.timeout
+        if self._hangs >= _HANGS_AT_FULL_TIMEOUT:
+            timeout = min(timeout, _SHORT_TIMEOUT)
+        private = os.path.join(self._home, label)
+        os.mkdir(private)
+        server, sandbox = self._server(preload), self._sandbox
+        stored = self._medium.area(self._medium.root)
+        return Workspace(
+            pool=replace(server, timeout=timeout, progress=lambda: (stored.size(), sandbox.size())),
+            medium=self._medium,
+            profile=self.settings.profile,
+            seed=self.settings.seed,
+            limits=self.description.limits,
+            root=self._medium.root / label,
+            private=private,
+            forget=sandbox.forget,
+        )
+
+    def _reproducer(self, result: CheckResult) -> str:
+        """A script that was seen to fail. A missing guarantee gets one only if that is cheap."""
+        if result.outcome is None or (
+            result.status is Status.FAIL and result.id in self.description.known_failures
+        ):
+            return ""
+        if result.example:
+            tried = self._in_worker("try_round_trip_script", result, self.name)
+            if tried.finding and tried.last("script"):
+                return tried.last("script")
+        if result.status is Status.ABSENT or not isinstance(
+            self.gather(result.id).finding, Violation
+        ):
+            return ""
+        return replay_script(result, self.name, replace(self.settings, known_failures_file=None))
+
+    def _in_worker(self, function: str, *arguments: Any, preload: str = "") -> Evidence:
+        return self.in_worker(lambda workspace: _inside(function, workspace, *arguments), preload)
+
+    def in_worker(
+        self, job: Callable[[Workspace], Any], preload: str = "", memory: int = 0
+    ) -> Evidence:
+        """Run `job` in a new workspace, and clean up after it. `memory` adds to the worker's limit."""
+        self._runs += 1
+        evidence = Evidence()
+        try:
+            workspace = self.workspace(f"c{self._runs}", preload)
+        except OSError as error:
+            failed = Broken(f"Cannot write to the scratch folder: {error}")
+            return Evidence(failed, shortage=machine.shortage([self.site.home], str(error)))
+        pool = replace(workspace.pool, memory=workspace.pool.memory + memory)
+        try:
+            with Worker(pool) as worker:
+                ending = worker.run(partial(job, workspace), evidence.add)
+            evidence.value, evidence.finding = ending.value, ending.finding
+        except Broken as broken:
+            evidence.finding = broken
+        if found := evidence.finding:
+            told = " ".join([str(found), *getattr(found, "details", ())])
+            saved = max(evidence.records["bytes"], default=0)
+            evidence.shortage = machine.shortage([self.site.home, self.site.root], told, saved)
+        scratch.remove(workspace.private)
+        self._sandbox.forget()
+        try:
+            evidence.unused = self._medium.end_check(workspace.root)
+        except Broken as outage:
+            evidence.finding = outage
+        return evidence
+
+    @cached_property
+    def _silent(self) -> str:
+        """Why no check can mean anything, if the target does not use the suite's server."""
+        if Feature.REMOTE not in self._medium.features:
+            return ""
+        evidence = self._in_worker("touch_storage")
+        if not evidence.unused or isinstance(evidence.finding, Broken):
+            return ""
+        ended = f" Its save ended so: {evidence.finding}" if evidence.finding else ""
+        return f"{self.description.name} {evidence.unused}{ended}"
+
+    @cached_property
+    def _control(self) -> "Runner":
+        settings = replace(self.settings, claims=(), limits=(), known_failures={})
+        control = describe(self.site, _CONTROL, settings)
+        site = replace(self.site, servers={control.medium: Server()})
+        return self.enter_context(Runner(site, _CONTROL, settings, control))
+
+    def _server(self, preload: str) -> Pool:
+        """The target's fork server. One with more imported is apart, since it forks slower."""
+        if (preload, self._early) not in self._servers:
+            address = os.path.join(self._sockets, f"fork{len(self._servers)}")
+            timeout = max(self.settings.timeout, 15)
+            job = partial(
+                _inside, "serve", self.name, address, self._sandbox, self._medium, preload
+            )
+            job = partial(job, self._early, timeout)
+            threaded = _ask_preloader(self, self.site, self.settings, self.name, job)
+            if threaded is None:
+                self._early = False
+                return self._server(preload)
+            self._in_doubt |= threaded and not preload
+            self._sandbox = self._sandbox.after_import()
+            pool = replace(_preloader(self.site, self.settings), address=address)
+            self._servers[preload, self._early] = pool
+        return self._servers[preload, self._early]

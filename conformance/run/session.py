@@ -1,0 +1,98 @@
+"""One target's run, as the process that owns it sees it."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+from conformance.masking import known
+from conformance.media.s3.endpoint import require_usable
+from conformance.process.remote import Remote, serve
+from conformance.results import CheckResult, Report
+from conformance.run.description import Description
+from conformance.run.host import Host, Site
+from conformance.run.runner import Runner, describe
+from conformance.run.summary import summarise
+from conformance.settings import Settings, TargetName
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """All that another process needs to take part in the run."""
+
+    site: Site
+    name: TargetName
+    settings: Settings
+    description: Description
+
+    def runner(self) -> Runner:
+        return Runner(self.site, self.name, self.settings, self.description)
+
+
+class _Desk:
+    """Briefings go over a socket and not in a file, since they may hold the user's keys."""
+
+    def __init__(self) -> None:
+        self.opened = threading.Event()
+        self.briefing: Briefing | None = None
+
+    def ask(self) -> Briefing | None:
+        self.opened.wait()
+        return self.briefing
+
+
+def ask_for_briefing(address: str) -> Briefing | None:
+    """Waits until the session is prepared. None if it could not be, or has ended."""
+    with suppress(EOFError, OSError):
+        briefing: Briefing | None = Remote(address).ask()
+        return briefing
+    return None
+
+
+class Session(ExitStack):
+    """Starts the fork server at once. `prepare` waits for it, and finds any wrong usage."""
+
+    def __init__(self, name: TargetName, settings: Settings) -> None:
+        super().__init__()
+        require_usable(settings.s3_server)
+        self.name, self.settings = name, settings
+        self.environment: dict[str, str] = {}
+        self.prepared = False
+        self._started = time.monotonic()
+        self._host = self.enter_context(Host(settings))
+        self.home = self._host.site.home
+        self.address = os.path.join(self._host.site.sockets, "briefing")
+        self._desk = _Desk()
+        self.enter_context(serve(self._desk, self.address))
+        self.callback(self._desk.opened.set)
+
+    def prepare(self) -> None:
+        """Afterwards, whether it raised or not, `ask_for_briefing` gets its answer."""
+        try:
+            self._prepare()
+            self._desk.briefing, self.prepared = self.briefing, True
+        finally:
+            self._desk.opened.set()
+
+    def _prepare(self) -> None:
+        self.description = describe(self._host.site, self.name, self.settings)
+        self.checks = self.description.selected(self.settings.only)
+        self.environment |= self._host.server(self.description.medium).facts
+        site = self._host.site
+        self.runner = self.enter_context(Runner(site, self.name, self.settings, self.description))
+        self.environment |= self.runner.inspect()
+        told = replace(self.description, secrets=known())
+        self.briefing = Briefing(site, self.name, self.settings, told)
+
+    def report(self, results: Sequence[CheckResult], interrupted: str = "") -> Report:
+        return summarise(
+            self.description,
+            self.settings,
+            results,
+            environment=self.environment,
+            command=self.settings.command(self.name),
+            seconds=time.monotonic() - self._started,
+            interrupted=interrupted,
+        )

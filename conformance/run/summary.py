@@ -1,0 +1,68 @@
+"""From a run's results to its report."""
+
+from collections.abc import Mapping, Sequence
+
+from conformance import results
+from conformance.masking import masked
+from conformance.results import CheckResult, Report
+from conformance.run.description import Description
+from conformance.settings import Settings
+
+
+def summarise(
+    target: Description,
+    settings: Settings,
+    found: Sequence[CheckResult],
+    *,
+    environment: Mapping[str, str],
+    command: str,
+    seconds: float,
+    interrupted: str = "",
+    restriction: str = "",
+) -> Report:
+    """`interrupted` says why the run broke off, `restriction` why it is partial by design."""
+    order = {check.id: position for position, check in enumerate(target.checks)}
+    checks = tuple(sorted(found, key=lambda result: order[result.id]))
+    caveats = [restriction] if restriction else []
+    if settings.only or len(checks) < len(order):
+        caveats.append(
+            f"{len(checks)} of {len(order)} checks ran{', under a filter' * bool(settings.only)}."
+        )
+    if settings.profile == "quick":
+        caveats.append("The quick profile tries fewer cases.")
+    if target.limits:
+        caveats.append(f"Declared limits: {', '.join(target.limits)}.")
+    restricted = bool(caveats)
+    measured = {check.guarantee for check in target.checks}
+    caveats += [
+        f"The claim {c} cannot be measured here." for c in target.claims if c not in measured
+    ]
+    tiers = dict.fromkeys(tier for result in checks for tier in result.tiers)
+    report = Report(
+        target=target.name,
+        verdict=results.verdict(
+            target.checks,
+            checks,
+            target.claims,
+            restricted=restricted,
+            interrupted=bool(interrupted),
+        ),
+        seed=settings.seed,
+        profile=settings.profile,
+        environment={
+            **target.environment,
+            "medium": target.medium,
+            **environment,
+            **({"crash_tiers": ", ".join(sorted(tiers))} if tiers else {}),
+        },
+        guarantees=results.guarantees(target.guarantees, target.checks, checks),
+        checks=checks,
+        required=sum(results.is_required(c.guarantee, target.claims) for c in target.checks),
+        claims=target.claims,
+        limits=target.limits,
+        caveats=(*([interrupted] if interrupted else []), *caveats),
+        left_out=target.left_out,
+        command=command,
+        seconds=round(seconds, 2),
+    )
+    return masked(report)

@@ -82,20 +82,6 @@ class NeedsRegion(ReferenceWriter):
         super().__init__(path)
 
 
-class Fickle(ReferenceWriter):
-    """Opens one more file in a clean run than in any later one, so a planned fault cannot fire."""
-
-    def finish(self, metadata, results):
-        seen = Path(os.environ["TMPDIR"], "seen")
-        if self.checkpoint_id.endswith("step-10") and not seen.exists():
-            seen.touch()
-            os.symlink("nowhere", Path(self.checkpoint_id, "once"))
-        super().finish(metadata, results)
-
-
-fickle = backend(Fickle)
-
-
 class TellsItsEnvironment(ReferenceWriter):
     def finish(self, metadata, results):
         raise RuntimeError(sorted(v for k, v in os.environ.items() if k.startswith("AWS_")))

@@ -17,6 +17,7 @@ class Hook:
     rank: int
     forget_pauses: Callable[[], None]
     patience: float = 0
+    actions: dict[str, Callable[[], object]] = field(default_factory=dict)  # a medium's own
     pid: int = field(default_factory=os.getpid)
     caller: threading.Thread = field(default_factory=threading.current_thread)
     threads: set[threading.Thread] = field(default_factory=set)
@@ -41,8 +42,8 @@ class Hook:
         action = self.injector.decide(
             Operation(verb, effect, paths, name, self.rank, os.getpid(), background, in_child)
         )
-        if action == KILL:
-            self.injector.kill()
+        if carry_out := {KILL: self.injector.kill, **self.actions}.get(action):
+            carry_out()
         if action == RAISE:
             raise RuntimeError(INJECTED)
         return action

@@ -211,7 +211,7 @@ class Runner(ExitStack):
     def in_worker(
         self, job: Callable[[Workspace], Any], preload: str = "", memory: int = 0
     ) -> Evidence:
-        """Run `job` in a new workspace, and clean up after it. `memory` adds to the worker's limit."""
+        """Run `job` in a new workspace, and clean up. `memory` adds to the worker's limit."""
         self._runs += 1
         evidence = Evidence()
         try:

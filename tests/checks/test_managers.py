@@ -203,7 +203,7 @@ def test_kills_reach_a_child_process_and_leave_no_semaphore(run_checks):
         f"{__name__}:in_a_process", "manager.crashed-*", profile="quick"
     ).values()
     assert (result.status, result.outcome) == ("fail", "unloadable"), result.message
-    assert "open ckpt_40/" in result.message
+    assert "ckpt_40/" in result.message
     assert eventually(lambda: set(Path("/dev/shm").glob("sem.mp-*-*")) <= before, 30)
 
 

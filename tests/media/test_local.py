@@ -8,7 +8,7 @@ import pytest
 from conformance.findings import NotRun
 from conformance.media.local import syscalls
 from conformance.media.local.folder import Folder
-from conformance.media.local.observer import observe
+from conformance.media.local.observer import steps_of
 from conformance.media.local.replay import Replay
 from conformance.media.snapshots import files
 
@@ -64,7 +64,7 @@ def test_the_portable_tier_tears_writes_but_not_renames(tmp_path):
         (tmp_path / "new").replace(tmp_path / "old")
 
     (tmp_path / "old").write_bytes(b"abc")
-    seen = [files(step.snapshot) for step in observe(Folder(str(tmp_path)), save)]
+    seen = [files(step.snapshot) for step in steps_of(Folder(str(tmp_path)), save)]
     assert [len(each["new"]) for each in seen[:-1]] == [0, 1, 5, 9, 10]
     assert [each["old"] for each in seen] == [b"abc"] * 5 + [b"0123456789"]
 

@@ -5,11 +5,12 @@ import signal
 import subprocess
 import urllib.error
 import urllib.request
+from contextlib import ExitStack
 
 import pytest
-from conformance.media.s3.gateway import Gateway
 
 from conformance.media.s3.endpoint import Endpoint
+from conformance.media.s3.medium import S3
 from conformance.process.gates import eventually
 from tests.minio import KEYS, users_store
 
@@ -97,11 +98,12 @@ def test_wrong_keys_or_a_wrong_bucket_are_named(cli, store):
 def test_the_proxy_lets_nothing_be_written_outside_the_runs_prefix(store, tmp_path_factory):
     endpoint = Endpoint(store.url, store.bucket, "team/run", keys=store.keys, borrowed=True)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with Gateway(endpoint, str(tmp_path_factory.mktemp("s") / "s")) as gateway:
+    with ExitStack() as stack:
+        medium = S3.open(endpoint, "runner", str(tmp_path_factory.mktemp("s") / "s"), stack)
 
         def status(method, key, body=b""):
             request = urllib.request.Request(
-                f"{gateway.url}/{store.bucket}{key}", body, method=method
+                f"{medium.root.endpoint_url}/{store.bucket}{key}", body, method=method
             )
             try:
                 return direct.open(request, timeout=30).status

@@ -212,7 +212,7 @@ class ReplacesItsFuture(Plain):
         self.pending = self.pool.submit(self.store, step, self.capture())
 
 
-@breaks("crashed-save-is-never-chosen", "unloadable", "was killed .*A resume raised")
+@breaks("crashed-save-is-never-chosen", "unloadable", "Killed .*A resume raised")
 @breaks(
     "any-history-resumes", "unloadable", r"^After save_and_(die|fail)\(\(\d+, \d+\)\): A resume"
 )

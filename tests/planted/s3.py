@@ -129,7 +129,7 @@ class TakesErrorsForAbsence(Forgiving):
     forgives = ClientError
 
 
-@breaks("s3.transient-errors-are-retried", "refused", "500 InternalError, and the save raised")
+@breaks("s3.transient-errors-are-retried", "refused", "500 InternalError. The save raised")
 class NeverRetries(ReferenceWriter):
     def _store(self):
         store = super()._store()

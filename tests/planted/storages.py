@@ -113,7 +113,7 @@ class MissingIsEmpty(Local):
         return super().getsize(path) if self.exists(path) else 0
 
 
-@breaks("failed-write-is-reported", "wrong-data", r"write\(\) returned although no file could grow")
+@breaks("failed-write-is-reported", "wrong-data", r"^Write\(\) .*cut short.* It returned")
 @breaks("failed-save-is-reported", "unloadable", "Nothing raised. load")
 class SwallowsErrors(Local):
     def write(self, path, data):
@@ -253,7 +253,7 @@ unpicklable = Storage(name="unpicklable", config=lambda at: Config(Local, thread
 plant("storage.async-checkpoints-round-trip", "refused", "pickle", "unpicklable")
 
 
-@breaks("killed-save-is-new-or-nothing", "unloadable", "was killed after rename.*A resume raised")
+@breaks("killed-save-is-new-or-nothing", "unloadable", "Killed after rename.*A resume raised")
 class SetsNeighboursAside(Local):
     def rename(self, source, target, **options):
         aside = [each for each in target.parent.iterdir() if each != source]

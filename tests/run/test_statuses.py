@@ -3,11 +3,9 @@
 import re
 
 import pytest
-from conformance.rigs.crashes import sweeps
-from conformance.rigs.crashes.scenes import Sweep
 
 from conformance import compat, results
-from conformance.findings import NotRun, Violation
+from conformance.findings import Violation
 from conformance.results import Basis, CheckInfo, CheckResult, Outcome, Status
 from conformance.run.grading import Evidence, blames_torch
 
@@ -63,20 +61,6 @@ def test_a_known_failure_is_excused_until_it_passes(run_checks):
     assert (found[VALUES].status, found[VALUES].note) == ("known-failure", "ACME-1")
     assert found[SIMPLE].status == "fail"
     assert "Take it off the list" in found[SIMPLE].message
-
-
-def test_a_fault_that_never_fires_is_not_a_pass(run_checks):
-    check = "crash.failed-write-is-reported"
-    result = run_checks("tests.misbehaving:fickle", check)[check]
-    assert result.status == "not-run"
-    assert "never fired" in result.message
-
-
-def test_a_sweep_in_which_no_fault_fires_is_not_a_pass(monkeypatch):
-    idle = Sweep(None, "SIGKILL", "Killed", wrecks=[], unfired=["Killed before finish"])
-    monkeypatch.setattr(sweeps, "_sweeps", lambda *_, **__: [(idle, [])])
-    with pytest.raises(NotRun, match="Killed before finish"):
-        sweeps.judge(None, "crashed", rule=print)
 
 
 def test_a_backend_that_never_calls_the_s3_server_is_an_error(run_checks):

@@ -63,7 +63,7 @@ def ranks_resume_together(manager: ManagerDriver) -> None:
 def one_failed_rank_spoils_the_step(manager: ManagerDriver) -> None:
     """If one rank cannot write its part, the step is not chosen, and can be saved again.
 
-    Rank 1 of 2 can write no byte, if it has any. Once either rank raises, both are killed, as a launcher would.
+    Rank 1 of 2 can write no byte. Once either rank raises, both are killed, as a launcher would.
     """
     fault = replace(next(iter(manager.medium.size_limits([], [2]))), rank=1)
 

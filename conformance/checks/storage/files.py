@@ -302,7 +302,8 @@ class Write(Scenario[Location]):
 def failed_write_is_reported(storage: StorageDriver) -> None:
     """A write, stream or rename that returns has stored every byte.
 
-    Locally each operation fails, and the OS cuts the file short. On S3 each write request is denied in turn.
+    Locally each operation fails, and the OS cuts the file short. On S3
+    each write request is denied in turn.
     """
 
     def rule(trial: Trial[Location]) -> None:

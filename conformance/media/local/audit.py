@@ -36,8 +36,6 @@ def install(hook: Hook, root: str) -> None:
             raise OSError(number := getattr(errno, action), os.strerror(number), path)
         if action == FULL:
             _fill_disk_for(path)
-        elif action == KILL_AT_LIMIT:
-            ctypes.CDLL(None).signal(signal.SIGXFSZ, None)  # Python's own needs the main thread
         elif action == KILL_AFTER:
             opening.already = True
             with suppress(OSError):
@@ -60,6 +58,8 @@ def install(hook: Hook, root: str) -> None:
             ask("fsync", Effect.STORES, path)
         return True
 
+    # Python's own signal() works only on the main thread.
+    hook.actions[KILL_AT_LIMIT] = lambda: ctypes.CDLL(None).signal(signal.SIGXFSZ, None)
     sys.addaudithook(audit)
     patches.ask_before_fsync(fsync)
     signal.signal(signal.SIGXFSZ, lambda *_: hook.ask("SIGXFSZ", Effect.STEP))

@@ -55,6 +55,13 @@ def for_all(
         raise min(found, key=lambda v: (v.outcome.order, len(v.example)))
 
 
+def drawn(inputs: st.SearchStrategy[T], seed: int, count: int) -> list[T]:
+    """Without Hypothesis's first example, which is always the simplest."""
+    found: list[T] = []
+    _search(found.append, inputs, seed, count + 1)
+    return found[1:]
+
+
 def _search(attempt: Callable[[T], None], inputs: st.SearchStrategy[T], seed: int, n: int) -> None:
     failed_at: list[float] = []
 

@@ -1,15 +1,14 @@
-"""Run a Hypothesis state machine, and cut a history that fails down to a short one."""
+"""Play generated histories against a model, and cut one that fails down to a short one."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-import hypothesis
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from hypothesis.strategies import SearchStrategy
+from hypothesis import strategies as st
 
+from conformance.checks.examples import drawn
 from conformance.drivers.workspace import Workspace
 from conformance.findings import Violation
 from conformance.process import channel
@@ -34,69 +33,26 @@ class World(ExitStack):
         """The last comparison of a history."""
 
 
-class _Failed(BaseException):
-    """Not an Exception, so that Hypothesis lets it through."""
-
-
 def explore(
     workspace: Workspace,
     new_world: Callable[[], World],
-    actions: dict[str, SearchStrategy[Any]],
+    actions: dict[str, st.SearchStrategy[Any]],
     *,
     histories: int,
     length: int,
+    fixed: Sequence[list[Action]] = (),
 ) -> None:
     """`actions` gives the argument of each method of the world."""
-    failed: list[tuple[list[Action], Violation]] = []
-
-    class Machine(RuleBasedStateMachine):
-        def __init__(self) -> None:
-            super().__init__()
-            self.history: list[Action] = []
-            self.world = new_world()
-
-        def judge(self, step: Callable[[], object]) -> None:
-            channel.record("example", _shown(self.history))
-            try:
-                step()
-            except Violation as violation:
-                failed.append((self.history, violation))
-                raise _Failed from None
-
-        def teardown(self) -> None:
-            with self.world:
-                if self.history and not failed:
-                    self.judge(self.world.conclude)
-                    workspace.trial(_shown(self.history))
-
-    for method, arguments in actions.items():
-        setattr(Machine, method, rule(argument=arguments)(_rule_for(method)))
-    settings = hypothesis.settings(
-        max_examples=histories,
-        stateful_step_count=length,
-        database=None,
-        deadline=None,
-        derandomize=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        phases=(hypothesis.Phase.generate,),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    with suppress(_Failed):
-        run_state_machine_as_test(hypothesis.seed(workspace.seed)(Machine), settings=settings)
-    if failed:
-        history, violation = _shrink(new_world, *failed[0])
-        story = f"After {', '.join(map(str, history)) or 'no action'}:"
-        raise replace(violation.after(story), example=_shown(history))
+    action = st.one_of([st.builds(Action, st.just(name), each) for name, each in actions.items()])
+    generated = drawn(st.lists(action, min_size=length, max_size=length), workspace.seed, histories)
+    for history in (*fixed, *generated):
+        channel.record("example", _shown(history))
+        if violation := _replay(new_world, played := list(history)):
+            played, violation = _shrink(new_world, played, violation)
+            story = f"After {', '.join(map(str, played)) or 'no action'}:"
+            raise replace(violation.after(story), example=_shown(played))
+        workspace.trial(_shown(history))
     channel.record("example", "")
-
-
-def _rule_for(method: str) -> Callable[[Any, Any], None]:
-    def act(machine: Any, argument: Any) -> None:
-        machine.history.append(Action(method, argument))
-        machine.judge(lambda: getattr(machine.world, method)(argument))
-
-    act.__name__ = method
-    return act
 
 
 def _shrink(
@@ -120,13 +76,16 @@ def _shrink(
     return history, violation
 
 
-def _replay(new_world: Callable[[], World], history: Sequence[Action]) -> Violation | None:
+def _replay(new_world: Callable[[], World], history: list[Action]) -> Violation | None:
+    """A history that fails loses the actions that it never came to."""
+    done = 0
     try:
         with new_world() as world:
-            for action in history:
+            for done, action in enumerate(history, start=1):  # noqa: B007
                 getattr(world, action.method)(action.argument)
             world.conclude()
     except Violation as violation:
+        del history[done:]
         return violation
     return None
 

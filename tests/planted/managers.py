@@ -231,9 +231,9 @@ class RefusesDebris(Plain):
 @breaks("half-deleted-step-is-never-chosen", "unloadable", "rollback to 10.*A resume raised")
 class DeletesTheMarkerLast(Plain):
     def store(self, step, state):
-        super().store(step, state)
-        for _, folder in [entry for entry in self.complete() if entry[0] > step]:
+        for _, folder in [entry for entry in self.complete() if entry[0] > step][::-1]:
             self.delete(folder)
+        super().store(step, state)
 
     def delete(self, folder):
         for file in folder.glob("*.pt"):

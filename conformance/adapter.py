@@ -107,6 +107,8 @@ class Backend(Target):
         "retries-transient-errors",
         "leaves-no-uploads",
         "bounded-memory",
+        "relocatable",
+        "result-per-item",
     )
 
     writer: Callable[[Location], Any]

@@ -39,7 +39,6 @@ class Violation(Finding):
     example: str = ""
     signature: str = ""  # equal for two backends that fail "the same way"
     staging: bool = False  # the fault lies in the copy that async_save takes
-    note: str = ""
 
     def __str__(self) -> str:
         return self.happened

@@ -52,6 +52,7 @@ class Verdict(_Word):
 class Basis(_Word):
     DOCUMENTED = "documented by torch"
     RELIED_ON = "relied on by torch's own code"
+    CUSTOM = "usual, but neither promised nor relied on by torch"
     NO_DATA_LOSS = "needed so that no data is lost"
 
 

@@ -175,6 +175,7 @@ def overwrite(backend: BackendDriver) -> None:
             world,
             lambda: backend.try_save(sharded(whole(holds + 1)), at) is None,  # noqa: B023
         )
+        require(len(set(saved)) == 1, "The save over a checkpoint raised on only some ranks.")
         holds += all(saved)
         with after(f"{world or 1} ranks saved over a checkpoint of more ranks."):
             backend.elsewhere(lambda: backend.must_load(whole(holds), at))  # noqa: B023

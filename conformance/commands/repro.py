@@ -9,8 +9,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from conformance import scratch
-from conformance.compat import ALIASING_REPORT
 from conformance.errors import HarnessError
+from conformance.run.torch_faults import KNOWN
 
 _SECONDS = 60
 
@@ -62,10 +62,10 @@ def repro(_: argparse.Namespace) -> int:
     affected, story = timeline()
     print(f"torch {torch.__version__}, with its own FileSystemWriter:\n{story}")
     if affected:
-        print(f"This torch is affected. {ALIASING_REPORT}")
+        print(f"This torch is affected. {KNOWN[0].report}")
         print("Upgrade, or clone every CPU tensor before you pass it to async_save.")
         return 1
     print("EMULATION, not this torch's behaviour: a stager that does not copy CPU tensors.")
     print(timeline(NonCopyingWriter)[1])
-    print(f"This torch is not affected. {ALIASING_REPORT}")
+    print(f"This torch is not affected. {KNOWN[0].report}")
     return 0

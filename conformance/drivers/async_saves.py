@@ -6,7 +6,6 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import AsyncStager
 
-from conformance import compat
 from conformance.adapter import Location
 from conformance.drivers.backend import BackendDriver
 from conformance.findings import Violation
@@ -98,7 +97,7 @@ class Pending:
         if not leaked:
             return replace(violation, staging=True)
         story = "The checkpoint holds a change that was made after async_save had returned:"
-        return replace(violation.after(story), staging=True, note=compat.ALIASING_REPORT)
+        return replace(violation.after(story), staging=True)
 
 
 def begin(
@@ -120,7 +119,9 @@ def begin(
         writer = backend.writer(at)
     else:
         options["checkpoint_id"] = backend.adapter.checkpoint_id(at)
-    channel.record("stages", isinstance(writer, AsyncStager) and "async_stager" not in options)
+    channel.record(
+        "stages", stages := isinstance(writer, AsyncStager) and "async_stager" not in options
+    )
     expected = frozen(_expanded(state))
     planner = HeldPlanner(backend.gate(), backend.gate(), hold, patience, fail)
     uses = ("process-mode",) * ("async_checkpointer_type" in options)
@@ -130,6 +131,8 @@ def begin(
         if hasattr(future, "staging_completion"):
             future.staging_completion.result()
             future = future.upload_completion
+        elif stages and not writer.should_synchronize_after_execute:
+            writer.synchronize_staging()  # torch leaves that call to the training loop
     except BaseException as error:
         refusal = backend.refusal(expected, error, *uses)
         raise (

@@ -1,5 +1,6 @@
 """A writer and reader pair, as a check drives it: through dcp.save and dcp.load."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -9,14 +10,16 @@ from conformance.adapter import Backend, Location
 from conformance.drivers.provenance import Inspection, inspected
 from conformance.drivers.workspace import Workspace, calling, current_target
 from conformance.errors import UsageError
-from conformance.findings import Finding, Unsupported, describe, raised, require
+from conformance.findings import Finding, Unsupported, Violation, describe, raised, require
 from conformance.process import channel
+from conformance.process.jobs import Job
 from conformance.results import Outcome
 from conformance.states.comparison import leaves, must_equal, poisoned
 from conformance.states.features import features, size_in_bytes
 from conformance.states.generations import State, generation
 
 _BYTES_PER_TIMEOUT = 64 << 20
+_readers: list[Job] = []
 
 
 class BackendDriver(Workspace):
@@ -81,8 +84,30 @@ class BackendDriver(Workspace):
     def must_load(
         self, expected: State, at: Location | None, reader: Any = None, **options: Any
     ) -> None:
-        """A load into a poisoned target gives exactly `expected`."""
+        """A load into a poisoned target gives exactly `expected`.
+
+        A check's plain loads happen on the other host.
+        """
+        if reader is None and not options and self._can_send(at):
+            self.afar(lambda: self.must_load(expected, at))
+            return
         must_equal(expected, self.load(poisoned(expected), at, reader, **options))
+
+    def afar(self, command: Callable[[], object]) -> None:
+        """In this check's reader on the other host: one process, which never saves."""
+        job = _readers.pop() if _readers else self.start()
+        try:
+            job.do(command)
+        except Violation as violation:
+            if violation.outcome in (Outcome.HANG, Outcome.CRASH):
+                job.close()
+            raise
+        finally:
+            _readers.extend([job] * (not job.workers[0].line.closed))
+
+    def _can_send(self, at: Location | None) -> bool:
+        absolute = at is not None and at.uri.startswith(self.medium.root.uri)
+        return absolute and channel.is_check() and not dist.is_initialized()
 
     def must_list(self, expected: State, at: Location) -> None:
         """The metadata names no item that `expected` lacks."""

@@ -1,5 +1,6 @@
 """A manager, as a check drives it: one job after another on a folder."""
 
+import itertools
 import multiprocessing
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ from conformance.results import Outcome
 from conformance.states.stamped import Stamp
 
 T = TypeVar("T")
+
+_hosts = itertools.cycle((1, 0))
 
 
 @dataclass
@@ -97,9 +100,11 @@ class ManagerDriver(Workspace):
         """For each way to open the manager, whether it is `open_async`."""
         return (False, True) if self.adapter.open_async else (False,)
 
-    def unopened(self, background: bool = False, world: int = 1) -> Job:
+    def unopened(self, background: bool = False, world: int = 1, host: int | None = None) -> Job:
+        """By default, each job of a check is on the other host than the one before."""
         spawns = self.remembered(f"spawns {background}", lambda: self._spawns(background))
-        return self.start(world * self.adapter.distributed, watched=True, spawns=spawns)
+        host = next(_hosts) if host is None else host
+        return self.start(world * self.adapter.distributed, host=host, watched=True, spawns=spawns)
 
     def _spawns(self, background: bool) -> bool:
         def probe() -> bool:
@@ -131,7 +136,9 @@ class ManagerDriver(Workspace):
             job.save(*map(Stamp, steps))
             job.finish()
 
-    def loads(self, at: Location, *steps: int | None, keep: int = 9) -> list[Loaded]:
+    def loads(
+        self, at: Location, *steps: int | None, keep: int = 9, host: int | None = None
+    ) -> list[Loaded]:
         """What a restarted job gets from each load. None is a resume.
 
         Ask for the newest first: a manager may take a load for a rollback, and drop later steps.
@@ -143,7 +150,7 @@ class ManagerDriver(Workspace):
                 return [Loaded("A restart", error=error.partition(" raised ")[2][:-1])] * len(steps)
             return [trainer.load(step) for step in steps]
 
-        with self.unopened() as job:
+        with self.unopened(host=host) as job:
             return job.do(load)
 
     def resume(self, at: Location) -> Loaded:

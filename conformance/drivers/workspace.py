@@ -65,18 +65,19 @@ class Workspace:
     """Each kind of target has a driver that adds to it. A function for another process may close
     over it."""
 
-    pool: Pool
+    pools: Sequence[Pool]  # of two hosts. A check runs on the first
+    spread: bool  # whether the ranks of a job take turns between the two
     medium: Medium
     profile: str
     seed: int
     limits: tuple[str, ...]
     root: Location  # on the target's medium; emptied after the check
     private: str  # a local folder that the target never sees
-    forget: Callable[..., None]  # takes the target's temporary files and caches away
+    forget: Callable[..., object]  # takes the target's temporary files and caches away
 
     @property
     def timeout(self) -> float:
-        return self.pool.timeout
+        return self.pools[0].timeout
 
     def has(self, feature: Feature) -> bool:
         return feature in self.medium.features
@@ -141,13 +142,20 @@ class Workspace:
         value: T = pickle.loads(file.read_bytes())
         return value
 
-    def start(self, world: int = 0, *, watched: bool = False, spawns: bool = False) -> Job:
+    def start(
+        self, world: int = 0, *, host: int = 1, watched: bool = False, spawns: bool = False
+    ) -> Job:
         """New processes that have never used the target. Faults reach those that are watched."""
         warm = spawns and (watched or self.profile != "thorough")
-        return Job([self.pool], world, self.private_path(), self.watch if watched else None, warm)
+        pools = (
+            [self.pools[host], self.pools[1 - host]] if self.spread or not world else self.pools[:1]
+        )
+        return Job(pools, world, self.private_path(), self.watch if watched else None, warm)
 
-    def elsewhere(self, command: Callable[[], T]) -> T:
-        return self.ranks(0, command)[0]
+    def elsewhere(self, command: Callable[[], T], host: int = 1) -> T:
+        """In a new process, which by default is on the other host."""
+        with self.start(host=host) as job:
+            return job.do(command)
 
     def ranks(self, world: int, command: Callable[[], T], *, spawns: bool = False) -> list[T]:
         """Each rank's result, from a job that is then killed."""

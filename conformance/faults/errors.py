@@ -30,8 +30,8 @@ def write_errors(clean: CleanRun) -> Iterator[Fault]:
     for aim in aims:
         if aim.aim and aim.aim.verb == "item":
             yield aim.doing(RAISE, "the planner raised an error {}", lasting=True)
-    limits = medium.size_limits(clean.aims, set(map(len, clean.written().values())))
+    limits = medium.size_limits(clean.aims, clean.sizes)
     yield from (fault for fault in limits if not fault.kills)
     for aim in aims:
-        if aim.aim and aim.aim.writes:
+        if aim.effect is not Effect.STEP:
             yield from medium.errors(aim)

@@ -25,7 +25,7 @@ def kills(clean: CleanRun) -> Iterator[Series]:
         faults = clean.driver.sample(faults, clean.driver.by_profile(0, not steps, ALL))
     yield clean.inject("SIGKILL" if medium.recorders else "S3 requests", "Killed {}", faults, True)
     yield clean.inject("SIGKILL", "Killed {}", clean.choose("kills", steps), True)
-    limits = medium.size_limits(clean.aims, set(map(len, clean.written().values())))
+    limits = medium.size_limits(clean.aims, clean.sizes)
     yield clean.inject(
         "SIGXFSZ", "Killed {}", clean.choose("kills", (f for f in limits if f.kills))
     )
@@ -40,7 +40,8 @@ def _recordings(clean: CleanRun) -> Iterator[Series]:
     """From each recorder; or from the first that works, where only a sample is wanted."""
     driver, most = clean.driver, clean.scenario.most("states")
     in_child = any(operation.in_child for operation in clean.operations)
-    for recorder in driver.medium.recorders[: 1 if in_child else None]:
+    usable = driver.medium.recorders[: 1 if in_child else None] if clean.scenario.copies else ()
+    for recorder in usable:
         try:
             with clean.replay() as replay:
                 recording = recorder(*replay)

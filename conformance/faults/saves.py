@@ -1,6 +1,9 @@
 """The scenarios of a backend: a first save, an overwrite, and a load."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 
@@ -9,15 +12,15 @@ from conformance.drivers.async_saves import begin
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import stepped
 from conformance.drivers.workspace import Attempt
-from conformance.faults.scenario import CleanRun, Scenario
+from conformance.faults.scenario import ALL, CleanRun, Scenario, clean_run
 from conformance.findings import NotRun, Violation, describe
-from conformance.media import hook
+from conformance.media import Feature, hook
 from conformance.media.operations import Effect, Fault
 from conformance.results import Outcome, Restart
 from conformance.states.comparison import differing, fates, poisoned
 from conformance.states.generations import State, generation
 from conformance.states.shards import sharded
-from conformance.states.tensors import values
+from conformance.states.tensors import noise, values
 
 NEIGHBOURS = {"step-1": 11, "step-100": 13}  # name: generation
 LOCATION = "step-10"
@@ -55,19 +58,24 @@ class Save(Scenario[Reloaded]):
     """Over an old checkpoint, or else beside two neighbours."""
 
     driver: BackendDriver = field(repr=False)
+    fails_reads: ClassVar[bool] = False
     overwrite: bool = False
-    kibibytes: int = 0  # of one more tensor
+    kibibytes: int = 0  # of one large tensor
+    items: int = 0  # or else so many small ones
 
     @property
     def title(self) -> str:
         size = f" of {self.kibibytes / 1024:g} MiB" * bool(self.kibibytes)
+        size += f" of {self.items} items" * bool(self.items)
         ranks = f" on {self.world} ranks" * bool(self.world)
         return f"{'an overwrite' if self.overwrite else 'a first save'}{size}{ranks}"
 
     def state(self, number: int) -> State:
         if self.kibibytes:
-            large = values((self.kibibytes << 6, 4), number)
+            large = noise(torch.int32, (self.kibibytes << 6, 4), number)
             return {"w0": large, "w1": values((4, 4), 100 + number)}
+        if self.items:
+            return {f"w{i}": row.clone() for i, row in enumerate(values((self.items, 4), number))}
         items = 2 if self.world or self.one_job else self.driver.by_profile(2, 3, 8)
         if self.overwrite:
             return generation(number, items, size=1280)
@@ -86,11 +94,13 @@ class Save(Scenario[Reloaded]):
             for name in NEIGHBOURS:
                 self.driver.save(neighbour(name), folder / name)
 
-        if self.overwrite:
+        if self.overwrite and self.world:
             at = folder / LOCATION
             self.driver.ranks(self.world, lambda: self.driver.save(sharded(self.state(1)), at))
-        elif not self.one_job:
-            self.driver.elsewhere(save_neighbours)
+        elif self.overwrite:
+            self.driver.save(self.state(1), folder / LOCATION)
+        elif self.copies:
+            self.driver.elsewhere(save_neighbours, host=0)
 
     def try_act(self, folder: Location, fault: Fault | None) -> BaseException | None:
         hook.current().share_work(0.25 if fault is None else 5.0 * fault.background)
@@ -106,6 +116,8 @@ class Save(Scenario[Reloaded]):
         return None
 
     def wants(self, fault: Fault) -> bool:
+        if fault.rare or (fault.effect is Effect.READS and not (fault.kills or self.fails_reads)):
+            return False
         if fault.aim is None or fault.rank is None:  # the medium cannot tell ranks apart
             return self.driver.profile != "quick" or fault.kills or fault.action in _QUICK_ACTIONS
         at_step, few = fault.aim.effect is Effect.STEP, self.driver.profile == "quick"
@@ -118,7 +130,7 @@ class Save(Scenario[Reloaded]):
         return not few or fault.background or (fault.size or 0) > 1
 
     def restart(self, folder: Location) -> Reloaded:
-        return self.driver.elsewhere(lambda: self.reload(folder / LOCATION, self.new))
+        return self.driver.elsewhere(lambda: self.reload(folder / LOCATION, self.new), host=0)
 
     def reload(self, at: Location, new: State) -> Reloaded:
         committed, old = self.driver.is_committed(at), self.state(1) if self.overwrite else None
@@ -135,7 +147,7 @@ class Save(Scenario[Reloaded]):
     def verify(self, clean: CleanRun) -> None:
         """Crash states are copies, which must therefore be all that there is to a checkpoint."""
         self.restart(clean.folder).must_be(Restart.NEW)
-        if self.one_job:
+        if not self.copies:
             return
         clean.put_back(clean.before)
         if self.restart(clean.put_back(clean.end)).got is not Restart.NEW or not clean.written():
@@ -156,14 +168,66 @@ def overwrites(backend: BackendDriver) -> list[Save]:
 class LiveSave(Save):
     """One of many saves of a process that lives on. It is far cheaper than a `Save`."""
 
-    one_job = True
+    copies, one_job = False, True
 
     @property
     def title(self) -> str:
-        return super().title.replace("first ", "")
+        return f"{super().title} in a long-lived process"
 
     def restart(self, folder: Location) -> Reloaded:
         return self.reload(folder / LOCATION, self.new)
+
+
+class ErrnoSave(LiveSave):
+    """It meets the variants of each error, which would be too many for a `Save`."""
+
+    def wants(self, fault: Fault) -> bool:
+        return fault.rare or (fault.effect is Effect.READS and fault.rank is not None)
+
+    def most(self, what: str) -> int:
+        return self.driver.by_profile(12, ALL)
+
+
+def failing_saves(backend: BackendDriver, overwrite: bool = False) -> list[Save]:
+    alone, *on_ranks = overwrites(backend) if overwrite else first_saves(backend)
+    variants = [ErrnoSave(backend, overwrite=overwrite)] * backend.has(Feature.FOLDERS)
+    return [alone, *variants, *on_ranks]
+
+
+class LargeSave(Save):
+    """Too large to copy. Faults hit its end, and the operations that a small save does not have."""
+
+    copies = False
+
+    @cached_property
+    def _small(self) -> Counter[object]:
+        small = clean_run(Save(self.driver, overwrite=self.overwrite))
+        return Counter((each.verb, each.background) for each in small.operations)
+
+    def choose(self, clean: CleanRun, faults: list[Fault]) -> list[Fault]:
+        def is_wanted(fault: Fault) -> bool:
+            if fault.size is not None:
+                return fault.size == max(clean.sizes) // 2 and not self.items
+            if fault.aim is None or fault.aim.effect is Effect.STEP:
+                last = not fault.kills and fault.position == self.items
+                return bool(self.items) and (last or str(fault) == "before finish")
+            usual = self._small[fault.aim.verb, fault.aim.background]
+            ends = (usual + 1, counts[fault.aim.verb] - 1, counts[fault.aim.verb])
+            novel = counts[fault.aim.verb] > usual and fault.position in ends[bool(self.items) :]
+            return novel and fault.aim.writes and not fault.rare
+
+        counts = Counter(each.verb for each in clean.operations)
+        return list(filter(is_wanted, faults))
+
+    def most(self, what: str) -> int:
+        return self.driver.by_profile(
+            1, 2 if self.items else 6, ALL - 1, remote=1 if self.items else 3
+        )
+
+
+def large_saves(backend: BackendDriver, overwrite: bool = False) -> list[LargeSave]:
+    sizes = backend.by_profile([6], [65], [6, 9, 17, 33, 65], remote=[9])
+    return [LargeSave(backend, overwrite=overwrite, kibibytes=size << 10) for size in sizes]
 
 
 class AsyncSave(LiveSave):
@@ -174,19 +238,35 @@ class AsyncSave(LiveSave):
     def act(self, folder: Location, fault: Fault | None) -> None:
         begin(self.driver, self.new, folder / LOCATION).must_succeed()
 
+    def wants(self, fault: Fault) -> bool:
+        """Only what hits every thread alike, since no hook shares out the work here."""
+        return fault.size == 0 or (
+            fault.rank is None and fault.effect is Effect.STORES and fault.size is None
+        )
+
     def most(self, what: str) -> int:
-        return self.driver.by_profile(1, 3, 100)
+        return self.driver.by_profile(1, 1, ALL)
 
 
 class Load(Save):
     """In a new process each time, where no cache can spare it a request."""
+
+    fails_reads = True
 
     @property
     def title(self) -> str:
         return "a load"
 
     def prepare(self, folder: Location) -> None:
-        self.driver.elsewhere(lambda: self.driver.save(self.new, folder / LOCATION))
+        self.driver.save(self.state(1), at := folder / LOCATION)  # for a reader that falls back
+        if self.driver.try_save(self.new, at) is not None:
+            self.driver.area(folder).restore({})
+            self.driver.elsewhere(lambda: self.driver.save(self.new, at), host=0)
+
+    def wants(self, fault: Fault) -> bool:
+        return super().wants(fault) or (
+            fault.rank is not None and not (fault.rare and self.driver.profile == "quick")
+        )
 
     def act(self, folder: Location, fault: Fault | None) -> Attempt:
         if (error := self.driver.try_load(target := poisoned(self.new), folder / LOCATION)) is None:

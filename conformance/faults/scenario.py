@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from conformance.adapter import Location
 from conformance.drivers.workspace import Attempt, Workspace
 from conformance.findings import NotRun, after
 from conformance.media.operations import Fault, Operation, aims
-from conformance.media.snapshots import Snapshot, Step, files
+from conformance.media.snapshots import Snapshot, Step, files, without_tokens
 from conformance.process.jobs import Job
 from conformance.results import Outcome
 
@@ -24,8 +24,8 @@ ALL = 10**6
 class Scenario(ABC, Generic[R]):
     """Each trial plays it in the same folder, so that stored paths stay valid in a copy."""
 
-    # Instead, each trial gets a new folder, of which no copy is made, and all share one job.
-    one_job: ClassVar[bool] = False
+    copies: ClassVar[bool] = True  # without them, each trial gets a new folder
+    one_job: ClassVar[bool] = False  # for all trials, which then must do without copies
 
     driver: Workspace = field(repr=False)
     world: int = 0
@@ -57,7 +57,10 @@ class Scenario(ABC, Generic[R]):
         """Raise if the clean run shows that faults would mean nothing."""
 
     def wants(self, fault: Fault) -> bool:
-        return True
+        return not fault.rare
+
+    def choose(self, clean: "CleanRun", faults: list[Fault]) -> list[Fault]:
+        return list(filter(self.wants, faults))
 
     def matters(self, clean: "CleanRun", snapshot: Snapshot) -> bool:
         """Whether a recorded crash state is worth a place in a sample."""
@@ -106,6 +109,7 @@ class CleanRun:
     before: Snapshot
     operations: list[Operation]
     end: Snapshot
+    sizes: set[int]  # of the files that the action wrote
     value: Any
 
     @property
@@ -115,6 +119,11 @@ class CleanRun:
     @property
     def aims(self) -> list[Fault]:
         return aims(self.operations)
+
+    @cached_property
+    def names(self) -> set[str]:
+        stored = map(without_tokens, (*self.before, *self.end))
+        return {*stored, *(operation.name for operation in self.operations)}
 
     def written(self) -> dict[str, bytes]:
         before = files(self.before)
@@ -129,12 +138,14 @@ class CleanRun:
         return self.folder
 
     @contextmanager
-    def replay(self) -> Iterator[tuple[Job, Location, Callable[[], object]]]:
+    def replay(
+        self, fault: Fault | None = None
+    ) -> Iterator[tuple[Job, Location, Callable[[], object]]]:
         """For a recorder: a job, the folder as it was, and the action."""
         folder = self.put_back(self.before)
         with self.scenario.start() as job, after(f"With no fault, in {self.scenario.title}:"):
-            self.driver.medium.injector.arm(None, folder.uri, job.pids)
-            yield job, folder, partial(self.scenario.act, folder, None)
+            self.driver.medium.injector.arm(fault, folder.uri, job.pids)
+            yield job, folder, partial(self.scenario.act, folder, fault)
 
     def states(self, steps: Iterable[Step], returned: int) -> list[CrashState]:
         return [
@@ -147,7 +158,7 @@ class CleanRun:
     def choose(self, what: str, faults: Iterable[Fault]) -> list[Fault]:
         """As many as the scenario wants, spread over their actions and verbs."""
         groups: dict[Hashable, list[Fault]] = {}
-        for fault in (wanted := list(filter(self.scenario.wants, faults))):
+        for fault in (wanted := self.scenario.choose(self, list(faults))):
             groups.setdefault((fault.action, fault.aim and fault.aim.verb), []).append(fault)
         turns = [key for n in range(len(wanted)) for key in groups if n < len(groups[key])]
         most = self.scenario.most(what)
@@ -161,17 +172,15 @@ class CleanRun:
         """Play the scenario under each fault."""
         scenario, series = self.scenario, Series(tier, story, [], in_order=in_order)
 
-        def attempt(fault: Fault) -> CrashState | None:
-            if scenario.one_job:
+        def attempt(fault: Fault) -> CrashState:
+            if not scenario.copies:
                 scenario.prepare(folder := self.driver.folder())
             else:
                 folder = self.put_back(self.before)
             with ExitStack() as stack:
                 job = shared or stack.enter_context(scenario.start())
                 ended = self.driver.inject(fault, job, folder, partial(scenario.act, folder, fault))
-            if not ended.fired:
-                return None
-            snapshot = None if scenario.one_job else self.driver.area(folder).snapshot()
+            snapshot = self.driver.area(folder).snapshot() if scenario.copies else None
             rank = f"on rank {fault.rank}, " * (
                 scenario.world > 1 and not in_order and fault.rank is not None
             )
@@ -180,10 +189,12 @@ class CleanRun:
         with ExitStack() as whole:
             shared = whole.enter_context(_warm(scenario)) if scenario.one_job else None
             for fault in faults:
-                if (state := next(filter(None, map(attempt, fault.ever_looser())), None)) is None:
+                for aimed in fault.ever_looser():
+                    if (state := attempt(aimed)).attempt.fired:
+                        break
+                else:  # it cannot pass, but may still fail: the job may have ended too early
                     series.unfired.extend([str(fault)] * fault.certain)
-                    continue
-                series.states.append(state)
+                series.states.extend([state] * (state.attempt.fired or fault.certain))
                 if (died := state.attempt.violation) and (shared or died.outcome is Outcome.HANG):
                     return series  # each further hang would cost a whole timeout
             if shared:
@@ -214,10 +225,14 @@ def clean_run(scenario: Scenario[Any]) -> CleanRun:
     def play() -> tuple[Any, ...]:
         (area := driver.area(folder)).restore({})
         scenario.prepare(folder)
-        before = area.snapshot()
+        look = area.snapshot if scenario.copies else dict
+        before, sized = look(), area.sizes()
         with _warm(scenario) if scenario.one_job else scenario.start() as job:
             ended = driver.inject(None, job, folder, partial(scenario.act, folder, None))
-        seen = (before, driver.medium.injector.log(), area.snapshot(), ended.value)
+        log, end = driver.medium.injector.log(), look()
+        changed = {n for n, entry in end.items() if before.get(n) != entry}
+        sizes = {size for n, size in area.sizes().items() if sized.get(n) != size or n in changed}
+        seen = (before, log, end, sizes, ended.value)
         scenario.verify(CleanRun(scenario, folder, *seen))
         return seen
 

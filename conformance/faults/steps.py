@@ -53,7 +53,7 @@ class Steps(Scenario[Restarted]):
         self.driver.run(folder, *self.history, keep=keep)
 
     def start(self) -> Job:
-        return self.driver.unopened(self.background)
+        return self.driver.unopened(self.background, host=1)
 
     def act(self, folder: Location, fault: Fault | None) -> Attempt:
         trainer = Trainer(self.driver.adapter, folder)
@@ -80,7 +80,7 @@ class Steps(Scenario[Restarted]):
 
     def restart(self, folder: Location) -> Restarted:
         asked = sorted([self.new.step, *self.history[-2:-1]], reverse=True)
-        resumed, *others = self.driver.loads(folder, None, *asked, keep=self.keep)
+        resumed, *others = self.driver.loads(folder, None, *asked, keep=self.keep, host=0)
         return Restarted(resumed, others.pop(asked.index(self.new.step)), *others)
 
     def matters(self, clean: CleanRun, snapshot: Snapshot) -> bool:
@@ -88,8 +88,12 @@ class Steps(Scenario[Restarted]):
 
     def wants(self, fault: Fault) -> bool:
         if self.then == "wait()":
-            return fault.effect is not Effect.READS
-        return fault.effect is Effect.STORES and (fault.size is None or self.then == "close()")
+            return fault.effect is not Effect.READS and not fault.rare
+        return (
+            fault.effect is Effect.STORES
+            and not fault.rare
+            and (fault.size is None or self.then == "close()")
+        )
 
     def most(self, what: str) -> int:
         """The default profile sweeps one scenario whole, and samples the others."""

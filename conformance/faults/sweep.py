@@ -124,7 +124,7 @@ def _restart_all(clean: CleanRun, kind: Kind) -> list[tuple[Series, list[Any]]]:
         alike: dict[Hashable, dict[Hashable, int]] = {}
         for state in series.states:
             exact = state.folder if state.snapshot is None else content(state.snapshot)
-            outline = exact if state.snapshot is None else shape(state.snapshot)
+            outline = exact if state.snapshot is None else shape(state.snapshot, clean.names)
             twins = alike.setdefault(outline, {})
             key = (
                 clean.scenario.title,

@@ -48,6 +48,7 @@ class Fault:
     by_name: bool = True
     background: bool = False  # only such operations count
     lasting: bool = False  # it befalls each later operation of that verb and name too
+    rare: bool = False  # a variant of another fault, for scenarios that are cheap to play
     size: int | None = None  # a limit on the size of files
     rank: int | None = None
     certain: bool = True  # False if a clean run cannot tell whether anything would be hit

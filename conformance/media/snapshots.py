@@ -1,8 +1,8 @@
 """A copy of everything that is stored under one folder or S3 prefix."""
 
 import re
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 _PAGE = 4096
@@ -15,6 +15,7 @@ class Entry:
     data: bytes = b""  # a file's content, or a link's target
     kind: str = "file"  # or "folder", "link"
     attributes: tuple[tuple[str, str], ...] = ()  # an object's headers and user metadata
+    time: int = field(default=0, compare=False)  # of the last change in nanoseconds, if it is known
 
 
 Snapshot = Mapping[str, Entry]
@@ -29,6 +30,9 @@ class Area(Protocol):
     def add(self, snapshot: Snapshot) -> None:
         """Store this too. An area that has to be made is made."""
 
+    def sizes(self) -> dict[str, int]:
+        """Of each file."""
+
     def size(self) -> object:
         """Changes while anything is being stored."""
 
@@ -38,9 +42,21 @@ def without_tokens(name: str) -> str:
     return _TOKEN.sub("*", name)
 
 
-def shape(snapshot: Snapshot) -> Hashable:
-    """Equal for the same state of two runs of a save, whatever random ids each has drawn."""
-    return tuple(sorted((without_tokens(n), e.kind, len(e.data)) for n, e in snapshot.items()))
+def shape(snapshot: Snapshot, known: Collection[str] | None = None) -> Hashable:
+    """Equal for the same state of two runs of a save, whatever random ids each has drawn.
+
+    A name that is not among the `known` ones, of another run, is taken to be random.
+    """
+    names = {name: without_tokens(name) for name in snapshot}
+    names = {name: n if known is None or n in known else "*" for name, n in names.items()}
+    return tuple(sorted((names[name], e.kind, len(e.data)) for name, e in snapshot.items()))
+
+
+def retimed(snapshot: Snapshot, *, reverse: bool) -> Snapshot:
+    """With file times that run backwards, or that are all the same, as after a copy."""
+    times = sorted({entry.time for entry in snapshot.values()})
+    new = {time: times[0] - n * 10**9 * reverse for n, time in enumerate(times) if time}
+    return {name: replace(entry, time=new.get(entry.time, 0)) for name, entry in snapshot.items()}
 
 
 def files(snapshot: Snapshot) -> dict[str, bytes]:

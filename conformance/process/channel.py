@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import threading
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -30,10 +31,16 @@ def unique() -> str:
     return f"{_line.lineage}{next(_line.counter)}"
 
 
+def is_check() -> bool:
+    """Whether this is a check's own worker, and not one of its jobs."""
+    return not _line.lineage
+
+
 def send(kind: str, value: Any) -> None:
     if _line.connection is not None and _line.pid == os.getpid():
         with _line.lock:
-            _line.connection.send((kind, value))
+            # Not send(), whose pickler would pass tensors through shared memory.
+            _line.connection.send_bytes(pickle.dumps((kind, value)))
 
 
 def doing(what: str, slack: float = 1.0) -> None:

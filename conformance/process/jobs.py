@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
@@ -18,6 +19,7 @@ from conformance.process.workers import Ending, Pool, Worker, endings
 T = TypeVar("T")
 
 _PEER_SECONDS = 3.0
+_JOB_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
 
 class Job(ExitStack):
@@ -97,6 +99,16 @@ def _begin(
     import torch.distributed as dist
 
     patches.name_semaphores_by_process()
+    os.environ.update(dict.fromkeys(_JOB_IDS, str(zlib.crc32(rendezvous.encode()))))
+    if world > 1:  # as torchrun sets them, with the ranks taking turns between two hosts
+        places = {
+            "RANK": rank,
+            "WORLD_SIZE": world,
+            "LOCAL_RANK": rank // 2,
+            "GROUP_RANK": rank % 2,
+        }
+        places["LOCAL_WORLD_SIZE"] = len(range(rank % 2, world, 2))
+        os.environ.update({name: str(number) for name, number in places.items()})
     if set_up:
         set_up(rank)
     if spawns:

@@ -5,6 +5,7 @@ They last for the life of a fork server or a worker, and never reach the user's 
 
 import asyncio
 import copyreg
+import errno
 import multiprocessing
 import os
 import sys
@@ -17,6 +18,7 @@ from typing import Any
 from unittest.mock import patch
 
 _SHORT_SECONDS = 0.02
+_SKEW_SECONDS = 300
 
 
 def shorten_back_off(is_failing: Callable[[], bool], most: float) -> Callable[[], None]:
@@ -111,3 +113,39 @@ def skip_finalizers_so_far() -> None:
     """At a worker's normal exit, torch's own would take seconds to unregister its operators."""
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         finalizer.atexit = False
+
+
+def pretend_another_host() -> None:
+    """A job is often resumed elsewhere: under another name, with a clock that is behind.
+
+    Only Python code is fooled. The name is one that resolves without a network.
+    """
+    now, now_ns, real = time.time, time.time_ns, os.uname()
+    patch.object(time, "time", lambda: now() - _SKEW_SECONDS).start()
+    patch.object(time, "time_ns", lambda: now_ns() - _SKEW_SECONDS * 10**9).start()
+    patch.object(os, "uname", lambda: os.uname_result((real[0], "localhost", *real[2:]))).start()
+    patch("socket.gethostname", lambda: "localhost").start()
+    patch("platform._uname_cache", None).start()
+    patch.dict(os.environ, HOSTNAME="localhost", TZ="UTC+12").start()
+    time.tzset()
+
+
+def mount_apart(folder: str) -> None:
+    """As if `folder` were a file system of its own: nothing is renamed or linked in or out.
+
+    On a cluster TMPDIR is one. A real mount would need privileges, or the user's shared memory.
+    """
+    inside = os.path.realpath(folder) + os.sep
+
+    def refusing(move: Callable[..., None]) -> Callable[..., None]:
+        def checked(src: Any, dst: Any, **options: Any) -> None:
+            parents = (os.path.dirname(os.path.abspath(os.fsdecode(each))) for each in (src, dst))
+            sides = {f"{os.path.realpath(each)}{os.sep}".startswith(inside) for each in parents}
+            if len(sides) > 1 and not any(map(options.get, ("src_dir_fd", "dst_dir_fd"))):
+                raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), src, None, dst)
+            move(src, dst, **options)
+
+        return checked
+
+    for name in ("rename", "replace", "link"):
+        patch.object(os, name, refusing(getattr(os, name))).start()

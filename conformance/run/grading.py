@@ -7,9 +7,14 @@ from typing import Any
 from conformance.findings import Broken, Finding, NotRun, Violation
 from conformance.results import CheckInfo, CheckResult, Outcome, Status, is_required
 from conformance.run.description import Description
+from conformance.run.torch_faults import known_fault
 
 # The groups in which torch's own planners, collectives and executors can be what fails.
 _GROUPS_WITH_CONTROL = ("roundtrip.", "protocol.", "distributed.", "async.")
+_UNEXPLAINED = (
+    "A correct control backend fails in the same way, and this is no known fault of torch. Look at"
+    " the machine and at the release of torch. The target has not been judged."
+)
 
 
 @dataclass
@@ -37,7 +42,7 @@ def may_be_upstream(check: CheckInfo, evidence: Evidence) -> bool:
     )
 
 
-def blames_torch(evidence: Evidence, control: Evidence) -> bool:
+def fail_alike(evidence: Evidence, control: Evidence) -> bool:
     ours, theirs = evidence.finding, control.finding
     if not (isinstance(ours, Violation) and isinstance(theirs, Violation)):
         return False
@@ -46,7 +51,8 @@ def blames_torch(evidence: Evidence, control: Evidence) -> bool:
     return ours.signature == theirs.signature and bool(ours.outcome is theirs.outcome or alike)
 
 
-def grade(check: CheckInfo, evidence: Evidence, target: Description, upstream: bool) -> CheckResult:
+def grade(check: CheckInfo, evidence: Evidence, target: Description, shared: bool) -> CheckResult:
+    """`shared` says that the control has failed in the same way."""
     records, found = evidence.records, evidence.finding
     result = CheckResult(
         id=check.id,
@@ -75,9 +81,14 @@ def grade(check: CheckInfo, evidence: Evidence, target: Description, upstream: b
             likely=found.likely or check.likely,
             example=found.example or evidence.last("example"),
             details=found.details,
-            note=found.note or result.note,
         )
-        return _excused(result, target, upstream)
+        known = known_fault(check.id, found, target.environment["torch"])
+        if shared and known:
+            likely = "A known fault in torch: a correct control backend fails in the same way."
+            return replace(result, status=Status.UPSTREAM, likely=likely, note=known.report)
+        if shared:
+            return replace(result, status=Status.ERROR, likely=_UNEXPLAINED)
+        return _excused(replace(result, note=known.report if known else result.note), target)
     if refusals := [*records["unsupported"], *([str(found)] if found else [])]:
         return replace(result, status=Status.UNSUPPORTED, message=refusals[0])
     if result.trials == 0:
@@ -88,10 +99,7 @@ def grade(check: CheckInfo, evidence: Evidence, target: Description, upstream: b
     return result
 
 
-def _excused(failed: CheckResult, target: Description, upstream: bool) -> CheckResult:
-    if upstream:
-        likely = "A fault in torch: a correct control backend fails in the same way."
-        return replace(failed, status=Status.UPSTREAM, likely=likely)
+def _excused(failed: CheckResult, target: Description) -> CheckResult:
     if failed.id in target.known_failures:
         reason = target.known_failures[failed.id]
         return replace(failed, status=Status.KNOWN_FAILURE, note=reason or failed.note)

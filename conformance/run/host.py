@@ -31,9 +31,8 @@ class Site:
     root: str  # local checkpoints
     servers: Mapping[str, Server] = field(default_factory=dict)  # by medium
 
-    @property
-    def preloader(self) -> str:
-        return os.path.join(self.sockets, "preloader")
+    def preloader(self, host: int) -> str:
+        return os.path.join(self.sockets, f"preloader{host}")
 
     @property
     def log(self) -> Path:
@@ -95,9 +94,9 @@ class Host(ExitStack):
             "HYPOTHESIS_STORAGE_DIRECTORY": os.path.join(site.home, "hypothesis"),
             "TORCHINDUCTOR_CACHE_DIR": os.path.join(site.home, "inductor"),
         }
-        with forkserver.listen(site.preloader) as listener, site.log.open("wb") as log:
-            arguments = [listener.fileno(), [astuple(folder) for folder in site.folders]]
-            preloader = daemons.start(
-                "conformance.run.preloader", arguments, log, env, [listener.fileno()]
-            )
+        with ExitStack() as stack:
+            listeners = [stack.enter_context(forkserver.listen(site.preloader(n))) for n in (0, 1)]
+            log, numbers = stack.enter_context(site.log.open("ab")), [e.fileno() for e in listeners]
+            arguments = [numbers, [astuple(folder) for folder in site.folders], str(site.log)]
+            preloader = daemons.start("conformance.run.preloader", arguments, log, env, numbers)
         self.callback(daemons.stop, preloader)

@@ -102,6 +102,7 @@ def serve(
     address: str,
     sandbox: Sandbox,
     medium: Medium,
+    host: int,
     preload: str,
     early: bool,
     timeout: float,
@@ -116,6 +117,9 @@ def serve(
     sandbox.enter()
     rebuild_target_with(lambda: _load(name, timeout))
     medium.enter()
+    if host:
+        patches.pretend_another_host()
+        patches.mount_apart(sandbox.variables["TMPDIR"])
     if preload:
         importlib.import_module(preload)
     note_imports()
@@ -149,7 +153,7 @@ def run_check(workspace: Workspace, check_id: str) -> None:
 
 def try_round_trip_script(workspace: Workspace, result: CheckResult, name: TargetName) -> None:
     """Records the script once it has set itself up, and then ends as the script does."""
-    target, timeout = current_target(), workspace.pool.timeout
+    target, timeout = current_target(), workspace.timeout
     channel.doing("writing a reproducer", slack=max(1, 30 / timeout))
     if isinstance(target, Backend) and (script := round_trip_script(result, name, target, timeout)):
         os.environ.update(hidden_arguments(name))

@@ -1,4 +1,7 @@
-"""The run's first fork server. It imports torch once, and cleans up after the run."""
+"""A fork server that imports torch once. The first starts a second, and cleans up after the run.
+
+The second is another interpreter, with another hash seed, and stands for another host.
+"""
 
 import atexit
 import ctypes
@@ -16,9 +19,16 @@ from conformance import scratch
 from conformance.process import daemons, forkserver, linux, patches, workers
 
 _LARGE = ("torch", "torchgen", "sympy", "mpmath", "numpy", "hypothesis", "botocore")
+_started: list[object] = []
 
 
-def main(listener: int, made: list[tuple[str, int, int]]) -> None:
+def main(listeners: list[int], made: list[tuple[str, int, int]], log: str) -> None:
+    listener, *others = listeners
+    if others:
+        with open(log, "ab") as output:
+            env = {**os.environ, "PYTHONHASHSEED": "1"}
+            _started.append(daemons.start(__name__, [others, made, log], output, env, others))
+        os.close(*others)
     folders = [scratch.Scratch(*each).hold() for each in made]
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

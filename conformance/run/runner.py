@@ -23,7 +23,7 @@ from conformance.process.workers import Pool, Worker
 from conformance.results import CheckInfo, CheckResult, Outcome, Status
 from conformance.run import machine
 from conformance.run.description import Description
-from conformance.run.grading import Evidence, blames_torch, grade, may_be_upstream
+from conformance.run.grading import Evidence, fail_alike, grade, may_be_upstream
 from conformance.run.host import Site
 from conformance.run.reproducers import replay_script
 from conformance.run.sandbox import Sandbox
@@ -39,20 +39,25 @@ def _inside(function: str, *arguments: Any) -> Any:
     return pkgutil.resolve_name(f"conformance.run.inside:{function}")(*arguments)
 
 
-def _preloader(site: Site, settings: Settings) -> Pool:
+def _preloader(site: Site, settings: Settings, host: int = 0) -> Pool:
     memory = (12 if settings.profile == "thorough" else 4) << 30
     return Pool(
-        site.preloader, settings.timeout, min(memory, psutil.virtual_memory().total * 3 // 4)
+        site.preloader(host), settings.timeout, min(memory, psutil.virtual_memory().total * 3 // 4)
     )
 
 
 def _ask_preloader(
-    stack: ExitStack, site: Site, settings: Settings, name: TargetName, job: "partial[Any]"
+    stack: ExitStack,
+    site: Site,
+    settings: Settings,
+    name: TargetName,
+    job: "partial[Any]",
+    host: int = 0,
 ) -> Any:
     """Run a job that imports the target, with this process's module path."""
     path = [os.path.abspath(entry) for entry in sys.path]
     # A short --timeout is meant for saves and loads, not for importing a large package.
-    pool = replace(_preloader(site, settings), timeout=max(settings.timeout, 15))
+    pool = replace(_preloader(site, settings, host), timeout=max(settings.timeout, 15))
     try:
         answer = stack.enter_context(Worker(pool)).run(partial(_with_path, path, job)).result()
     except Violation as violation:
@@ -114,7 +119,7 @@ class Runner(ExitStack):
         self.site, self.name, self.settings, self.description = site, name, settings, description
         self._hangs = 0
         self._runs = 0
-        self._servers: dict[tuple[str, bool], Pool] = {}
+        self._servers: dict[tuple[int, str, bool], Pool] = {}
         self._early = True  # the target is imported once, in its fork server
         self._in_doubt = False  # whether workers may lack a thread that its import started
         remember(description.secrets)
@@ -124,14 +129,14 @@ class Runner(ExitStack):
             undo.push(self)
             self._home = _new_folder(self, site.home)
             self._sockets = _new_folder(self, site.sockets)
-            self._sandbox = _sandbox(self, site, name)
+            self._sandboxes = [_sandbox(self, site, name) for _ in range(2)]
             self._medium = medium_named(description.medium).open(
                 site.servers[description.medium],
                 area or _new_folder(self, site.root),
                 os.path.join(self._sockets, "medium"),
                 self,
             )
-            self._server("")
+            self._server(0, "")
             undo.pop_all()
 
     def run(self, check: CheckInfo) -> CheckResult:
@@ -149,10 +154,10 @@ class Runner(ExitStack):
 
     def grade(self, check: CheckInfo, evidence: Evidence) -> CheckResult:
         """Runs the control, if a failure may be torch's."""
-        upstream = may_be_upstream(check, evidence) and blames_torch(
+        shared = may_be_upstream(check, evidence) and fail_alike(
             evidence, self._control.gather(check.id)
         )
-        return masked(grade(check, evidence, self.description, upstream))
+        return masked(grade(check, evidence, self.description, shared))
 
     def inspect(self) -> Mapping[str, str]:
         """Build the target once, and return the files and releases that it comes from."""
@@ -176,17 +181,26 @@ class Runner(ExitStack):
             timeout = min(timeout, _SHORT_TIMEOUT)
         private = os.path.join(self._home, label)
         os.mkdir(private)
-        server, sandbox = self._server(preload), self._sandbox
-        stored = self._medium.area(self._medium.root)
+        pools = [self._server(0, preload), self._server(1, "")]
+        stored, sandboxes = self._medium.area(self._medium.root), self._sandboxes
+
+        def forget(*parts: str) -> None:
+            for sandbox in sandboxes:
+                sandbox.forget(*parts)
+
+        def progress() -> object:
+            return stored.size(), [sandbox.size() for sandbox in sandboxes]
+
         return Workspace(
-            pool=replace(server, timeout=timeout, progress=lambda: (stored.size(), sandbox.size())),
+            pools=[replace(pool, timeout=timeout, progress=progress) for pool in pools],
+            spread=not preload,
             medium=self._medium,
             profile=self.settings.profile,
             seed=self.settings.seed,
             limits=self.description.limits,
             root=self._medium.root / label,
             private=private,
-            forget=sandbox.forget,
+            forget=forget,
         )
 
     def _reproducer(self, result: CheckResult) -> str:
@@ -219,7 +233,7 @@ class Runner(ExitStack):
         except OSError as error:
             failed = Broken(f"Cannot write to the scratch folder: {error}")
             return Evidence(failed, shortage=machine.shortage([self.site.home], str(error)))
-        pool = replace(workspace.pool, memory=workspace.pool.memory + memory)
+        pool = replace(workspace.pools[0], memory=workspace.pools[0].memory + memory)
         try:
             with Worker(pool) as worker:
                 ending = worker.run(partial(job, workspace), evidence.add)
@@ -231,7 +245,7 @@ class Runner(ExitStack):
             saved = max(evidence.records["bytes"], default=0)
             evidence.shortage = machine.shortage([self.site.home, self.site.root], told, saved)
         scratch.remove(workspace.private)
-        self._sandbox.forget()
+        workspace.forget()
         try:
             evidence.unused = self._medium.end_check(workspace.root)
         except Broken as outage:
@@ -256,21 +270,18 @@ class Runner(ExitStack):
         site = replace(self.site, servers={control.medium: Server()})
         return self.enter_context(Runner(site, _CONTROL, settings, control))
 
-    def _server(self, preload: str) -> Pool:
+    def _server(self, host: int, preload: str) -> Pool:
         """The target's fork server. One with more imported is apart, since it forks slower."""
-        if (preload, self._early) not in self._servers:
+        if (key := (host, preload, self._early)) not in self._servers:
             address = os.path.join(self._sockets, f"fork{len(self._servers)}")
+            where = (address, self._sandboxes[host], self._medium, host)
             timeout = max(self.settings.timeout, 15)
-            job = partial(
-                _inside, "serve", self.name, address, self._sandbox, self._medium, preload
-            )
-            job = partial(job, self._early, timeout)
-            threaded = _ask_preloader(self, self.site, self.settings, self.name, job)
+            job = partial(_inside, "serve", self.name, *where, preload, self._early, timeout)
+            threaded = _ask_preloader(self, self.site, self.settings, self.name, job, host)
             if threaded is None:
                 self._early = False
-                return self._server(preload)
-            self._in_doubt |= threaded and not preload
-            self._sandbox = self._sandbox.after_import()
-            pool = replace(_preloader(self.site, self.settings), address=address)
-            self._servers[preload, self._early] = pool
-        return self._servers[preload, self._early]
+                return self._server(host, preload)
+            self._in_doubt |= threaded and not (preload or host)
+            self._sandboxes[host] = self._sandboxes[host].after_import()
+            self._servers[key] = replace(_preloader(self.site, self.settings), address=address)
+        return self._servers[key]

@@ -7,7 +7,7 @@ import pytest
 from conformance import compat, results
 from conformance.findings import Violation
 from conformance.results import Basis, CheckInfo, CheckResult, Outcome, Status
-from conformance.run.grading import Evidence, blames_torch
+from conformance.run.grading import Evidence, fail_alike
 
 SIMPLE = "roundtrip.nested-keys"
 VALUES = "roundtrip.non-tensor-values"
@@ -98,7 +98,7 @@ def test_a_generated_failure_is_shrunk_and_repeats_with_its_seed(run_checks):
 )
 def test_torch_is_blamed_only_if_the_control_fails_in_the_same_way(ours, theirs, expected):
     found = (Evidence(Violation(Outcome(o), "", signature=s)) for o, s in (ours, theirs))
-    assert blames_torch(*found) is expected
+    assert fail_alike(*found) is expected
 
 
 CHECKS = [

@@ -100,6 +100,6 @@ def process_failure_reaches_future(backend: BackendDriver) -> None:
             if not failed.is_open() or violation.outcome not in (Outcome.HANG, Outcome.REFUSED):
                 raise
             # Whether a save to a dying daemon hangs or raises, and what it raises, is a race.
-            note = compat.DEAD_DAEMON_REPORT
-            raise replace(violation, signature="the next save", note=note) from None
+            later = violation.after("In the save after the one that failed:")
+            raise replace(later, signature="the next save") from None
         backend.trial(world)

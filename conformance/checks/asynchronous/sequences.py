@@ -118,7 +118,7 @@ def schedules(backend: BackendDriver) -> None:
     for_all(backend, play, fixed, generated, (2, 12, 120), lambda s: f"# {', '.join(['save', *s])}")
 
 
-_ROUND, _STATE_MIB = 4, 2
+_ROUND, _ROUNDS, _STATE_MIB = 20, 4, 2
 
 
 def usage() -> dict[str, float]:
@@ -140,11 +140,11 @@ def usage() -> dict[str, float]:
 def bounded_memory(backend: BackendDriver) -> None:
     """Memory, threads and descriptors level off over repeated saves.
 
-    Pools and caches may fill first: the check fails only if each of twelve rounds of saves in a
-    row grows. One writer is used throughout, and then a new one for each save.
+    Pools and caches may fill first: it fails only if each of four rounds of twenty saves
+    grows. One writer is used throughout, and then a new one for each save.
     """
     state = generation(1, items=2, size=_STATE_MIB << 17)
-    allowed = {"MiB of memory": _STATE_MIB * _ROUND / 4, "threads": 0, "descriptors": 0}
+    allowed = {"MiB of memory": 1.5 * _STATE_MIB, "threads": 0, "descriptors": 0}
 
     def growth(writer: object) -> dict[str, float]:
         before = usage()
@@ -157,15 +157,16 @@ def bounded_memory(backend: BackendDriver) -> None:
         ("one writer", backend.writer(backend.location())),
         ("new writers", None),
     ):
-        for _ in range(12):
+        begin(backend, state, backend.location(), writer).must_succeed()
+        for _ in range(_ROUNDS):
             if not (grown := growth(writer)):
                 break
         else:
             told = " and ".join(f"{amount:.0f} {what}" for what, amount in grown.items())
             raise Violation(
                 Outcome.OTHER,
-                f"After {11 * _ROUND} saves of {_STATE_MIB} MiB through {story}, {_ROUND} more"
-                f" still added {told}.",
+                f"After {(_ROUNDS - 1) * _ROUND} saves of {_STATE_MIB} MiB through {story},"
+                f" {_ROUND} more still added {told}.",
                 signature=repr(sorted(grown)),
                 staging=True,
             )

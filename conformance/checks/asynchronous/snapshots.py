@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from conformance.checks.examples import for_all
 from conformance.checks.registry import check, on_ranks
 from conformance.drivers.async_saves import begin
 from conformance.drivers.backend import BackendDriver
-from conformance.findings import Violation, after
+from conformance.findings import after
 from conformance.results import Basis
 from conformance.states.generations import State, generation
 from conformance.states.recipes import build, noise, recipe
@@ -131,10 +130,7 @@ def conjugate_views(backend: BackendDriver) -> None:
     """Staging keeps the sign of lazily conjugated and negated views."""
 
     def save(source: str) -> None:
-        try:
-            begin(backend, build(source), backend.location()).must_hold_state_of_call()
-        except Violation as violation:
-            raise replace(violation, note=compat.CONJUGATE_REPORT * violation.staging) from None
+        begin(backend, build(source), backend.location()).must_hold_state_of_call()
 
     lazy = ("torch.tensor([1 + 2j]).conj()", "torch.tensor([1 + 2j, 3 + 4j]).conj().imag")
     for_all(backend, save, map(recipe, lazy))

@@ -29,18 +29,18 @@ from conformance.states.shards import sharded
 
 
 def retry(backend: BackendDriver, trial: Trial[Reloaded], world: int, state: State) -> None:
-    at, committed, new = trial.state.folder / LOCATION, trial.restart.got, trial.scenario.new
+    at, committed, saves = trial.state.folder / LOCATION, trial.restart.got, trial.scenario
 
     def save_and_load() -> None:
         expected = sharded(state)
         if (error := backend.try_save(expected, at)) is not None:
             if committed is not Restart.NEW:
                 raise backend.refusal(state, error)
-            expected = sharded(new)
-        backend.must_load(expected, at)
+            expected = sharded(saves.new)
+        backend.must_load(expected, None, backend.reader(at))
         backend.must_list(expected, at)
 
-    if not world:
+    if not world and trial.scenario.copies:
         # This process is far quicker than a new one, but it is not a restart: it may have cached
         # something of the previous trial. So it can acquit, and only a new process convicts.
         trial.put_back()
@@ -48,7 +48,8 @@ def retry(backend: BackendDriver, trial: Trial[Reloaded], world: int, state: Sta
             save_and_load()
             return
     trial.put_back()
-    backend.ranks(world, save_and_load)
+    with backend.start(world, host=0) as job:
+        job.on_each(save_and_load)
 
 
 @check(
@@ -99,7 +100,7 @@ def neighbours_survive(backend: BackendDriver) -> None:
                     backend.must_load(neighbour(name), folder / name)
 
         trial.put_back()
-        backend.elsewhere(load)
+        backend.elsewhere(load, host=0)
         loaded.add(outside)
 
     sweep(first_saves(backend), kills, failed_writes, rule=rule)

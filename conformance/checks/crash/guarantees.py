@@ -5,8 +5,15 @@ from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_writes
 from conformance.faults.kills import kills
-from conformance.faults.power_loss import power_loss
-from conformance.faults.saves import Reloaded, Save, first_saves, overwrites
+from conformance.faults.power_loss import power_loss, power_loss_after_errors
+from conformance.faults.saves import (
+    Reloaded,
+    Save,
+    failing_saves,
+    first_saves,
+    large_saves,
+    overwrites,
+)
 from conformance.faults.sweep import Trial, sweep
 from conformance.results import Restart
 
@@ -31,7 +38,12 @@ def overwrite_is_atomic(backend: BackendDriver) -> None:
 
     The new state lists its keys in another order, and is saved by one process and by two ranks.
     """
-    sweep(overwrites(backend), kills, rule=old_or_new, draw=True)
+    sweep(
+        [*overwrites(backend), *large_saves(backend, overwrite=True)],
+        kills,
+        rule=old_or_new,
+        draw=True,
+    )
 
 
 @check(
@@ -41,7 +53,12 @@ def overwrite_is_atomic(backend: BackendDriver) -> None:
 )
 def failed_overwrite_keeps_old(backend: BackendDriver) -> None:
     """After any failed write of an overwrite, a load gives the old checkpoint or the new one."""
-    sweep(overwrites(backend), failed_writes, rule=old_or_new, draw=True)
+    saves = [*failing_saves(backend, overwrite=True), *large_saves(backend, overwrite=True)]
+    sweep(saves, failed_writes, rule=old_or_new, draw=True)
+
+
+def is_new(trial: Trial[Reloaded]) -> None:
+    trial.restart.must_be(Restart.NEW)
 
 
 @check(
@@ -54,8 +71,10 @@ def survives_power_loss(backend: BackendDriver) -> None:
     """A save that has returned survives power loss.
 
     On local disk, strace records the save, and file data and folder entries that were not
-    fsynced are dropped. On S3, only the objects that the server has acknowledged are kept.
+    fsynced are dropped. Each fsync also fails in turn, which loses its data as on Linux.
+    On S3, only the objects that the server has acknowledged are kept.
     """
     saves = [*first_saves(backend), Save(backend, overwrite=True, may_refuse=True)]
     chosen = backend.by_profile(saves[:1], saves)
-    sweep(chosen, power_loss, rule=lambda trial: trial.restart.must_be(Restart.NEW))
+    sweep(chosen, power_loss, rule=is_new)
+    sweep(saves[:1], power_loss, power_loss_after_errors, rule=is_new)

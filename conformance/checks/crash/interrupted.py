@@ -2,10 +2,11 @@
 
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
-from conformance.faults.errors import failed_writes
+from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.kills import kills
-from conformance.faults.saves import Reloaded, first_saves
+from conformance.faults.saves import Load, Reloaded, failing_saves, first_saves
 from conformance.faults.sweep import SHARED, Trial, sweep
+from conformance.media import Feature
 from conformance.results import Restart
 
 
@@ -61,10 +62,11 @@ def commit_is_last(backend: BackendDriver) -> None:
 def failed_write_is_reported(backend: BackendDriver) -> None:
     """A save that returns has stored every item; a failed write makes it raise on every rank.
 
-    Each file operation fails in turn, on the calling thread and on workers. The OS cuts writes
-    short, and the planner raises at each item. On S3 each write request is denied.
+    Each file operation fails in turn, on the calling thread and on workers: once and for good,
+    with EIO, ENOSPC, EACCES, EPERM, ESTALE, EROFS and EDQUOT. The OS cuts writes short, and
+    the planner raises at each item. On S3 each write request is denied.
     """
-    sweep(first_saves(backend), failed_writes, rule=returned_means_whole)
+    sweep(failing_saves(backend), failed_writes, rule=returned_means_whole)
 
 
 @check(
@@ -80,4 +82,19 @@ def failed_save_commits_nothing(backend: BackendDriver) -> None:
             committed_means_whole(trial)
             never_wrong(trial)
 
-    sweep(first_saves(backend), failed_writes, rule=rule)
+    sweep(failing_saves(backend), failed_writes, rule=rule)
+
+
+@check(
+    "crash.failed-read-is-reported",
+    likely="An error is taken for a file that is absent, so an item is skipped or an older save is"
+    " read. Catch only FileNotFoundError.",
+    needs=Feature.FOLDERS,
+)
+def failed_read_is_reported(backend: BackendDriver) -> None:
+    """Whichever read or listing of a load fails, the load raises or is exact.
+
+    The checkpoint has replaced an older one. Each operation fails once and for good, with EIO,
+    EACCES, EPERM and ESTALE. Each file also opens, and then cannot be read.
+    """
+    sweep([Load(backend)], failed_requests, rule=lambda t: t.attempt.value.must_not_be_wrong())

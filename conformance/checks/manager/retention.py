@@ -58,7 +58,11 @@ def last_good_step_is_kept(manager: ManagerDriver) -> None:
     clean = clean_run(Steps(manager, background=background, history=(1,), saves=(8,)))
     some = manager.by_profile(1, 2, 99)
     deaths, errors = (
-        [fault.by_position() for fault in faults if fault.effect is Effect.STORES and fault.certain]
+        [
+            fault.by_position()
+            for fault in faults
+            if fault.effect is Effect.STORES and fault.certain and not fault.rare
+        ]
         for faults in (at_operations(clean), write_errors(clean))
     )
     for fault in (*deaths[:1], *manager.sample(deaths[1:-1], some)):

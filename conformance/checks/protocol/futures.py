@@ -134,7 +134,8 @@ def read_errors_are_raised(backend: BackendDriver) -> None:
 
 @check(
     "protocol.one-result-per-item",
-    basis=Basis.DOCUMENTED,
+    basis=Basis.CUSTOM,
+    guarantee="result-per-item",
     likely="Results are given per file, or are kept on the writer. Wrappers and the coordinator"
     " see only what the future holds.",
 )

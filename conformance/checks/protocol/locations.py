@@ -14,7 +14,7 @@ from conformance.drivers.backend import BackendDriver
 from conformance.drivers.workspace import calling
 from conformance.findings import Violation, after, raise_worst, require
 from conformance.media import Feature
-from conformance.media.snapshots import Entry
+from conformance.media.snapshots import Entry, retimed
 from conformance.results import Basis, Outcome
 from conformance.states.comparison import poisoned
 from conformance.states.generations import State, generation, other_layout
@@ -92,7 +92,7 @@ def newer_save_is_seen(backend: BackendDriver) -> None:
         if backend.elsewhere(lambda: backend.try_save(newer, at) is not None):  # noqa: B023
             return  # a backend may refuse to overwrite
         with after("This process had loaded the checkpoint that another has now replaced."):
-            backend.must_load(newer, at)
+            backend.must_load(newer, None, backend.reader(at))
             with calling("reset()", Outcome.OTHER):
                 reader.reset()
             backend.must_load(newer, None, reader)
@@ -101,7 +101,6 @@ def newer_save_is_seen(backend: BackendDriver) -> None:
 
 @check(
     "protocol.missing-checkpoint-raises",
-    basis=Basis.RELIED_ON,
     likely="`read_metadata` makes up empty metadata, or falls back to another location.",
 )
 def missing_checkpoint_raises(backend: BackendDriver) -> None:
@@ -253,3 +252,38 @@ def neighbours_untouched(backend: BackendDriver) -> None:
         intact = name in now and now[name].data == b"mine"
         require(intact, f"Saves to 'step-1' deleted or changed {name!r}.", Outcome.UNLOADABLE)
         backend.trial(name)
+
+
+@check(
+    "protocol.copies-load",
+    likely="The metadata holds absolute paths, data lies beside the location, or file times decide"
+    " which save is the newest.",
+    guarantee="relocatable",
+)
+def copies_load(backend: BackendDriver) -> None:
+    """A checkpoint that was copied or moved loads, and a copy and its original stay apart.
+
+    It had been saved over once. The copies' file times are reversed, or all the same.
+    """
+    at = backend.round_trip(generation(1))
+    held = save_or_keep(backend, generation(3), at, generation(1))
+    assert held is not None
+    stored, copy, moved = (
+        backend.area(at).snapshot(),
+        backend.folder() / "a",
+        backend.folder() / "b",
+    )
+    backend.area(copy).restore(retimed(stored, reverse=True))
+    backend.area(moved).restore(retimed(stored, reverse=False))
+    with after("It was copied."):
+        backend.must_load(held, copy)
+        in_copy = save_or_keep(backend, generation(5), copy, held)
+        assert in_copy is not None
+        with after("The copy was saved over."):
+            backend.must_load(in_copy, copy)
+            backend.must_load(held, at)
+    backend.trial("copied")
+    backend.area(replace(at, uri=at.uri.rpartition("/")[0])).restore({})
+    with after("It was moved."):
+        backend.must_load(held, moved)
+    backend.trial("moved")

@@ -25,7 +25,7 @@ def round_trip(backend: BackendDriver, source: str) -> None:
     """The state is built twice, so that a writer that changes it cannot change the oracle."""
     at = backend.location()
     backend.save(build(source), at)
-    backend.must_load(build(source), at)
+    backend.afar(lambda: backend.must_load(build(source), at))
 
 
 def round_trips(
@@ -95,7 +95,6 @@ def views(backend: BackendDriver) -> None:
 
 @check(
     "roundtrip.conjugate-views",
-    basis=Basis.DOCUMENTED,
     likely="The sign is a flag on the tensor, not in its memory. Call `.resolve_conj()` and"
     " `.resolve_neg()`.",
 )
@@ -201,6 +200,7 @@ def nested_keys(backend: BackendDriver) -> None:
 
 @check(
     "roundtrip.odd-keys",
+    basis=Basis.RELIED_ON,
     likely="Keys are turned into file or object names, where they collide or are not allowed."
     " Name files by a counter or a hash.",
 )

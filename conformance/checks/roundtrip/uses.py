@@ -20,7 +20,10 @@ from conformance.states.training import Training
 
 
 def loads(
-    backend: BackendDriver, source: str, *ways: tuple[str, Callable[[State], tuple[State, State]]]
+    backend: BackendDriver,
+    source: str,
+    *ways: tuple[str, Callable[[State], tuple[State, State]]],
+    may_raise: bool = False,
 ) -> None:
     """Save once. Each way turns the saved state into a load target and what it must become."""
     at = backend.location()
@@ -28,7 +31,10 @@ def loads(
 
     def load(way: tuple[str, Callable[[State], tuple[State, State]]]) -> None:
         target, expected = way[1](build(source))
-        must_equal(expected, backend.load(target, at))
+        if not may_raise:
+            must_equal(expected, backend.load(target, at))
+        elif backend.try_load(target, at) is None:
+            must_equal(expected, target)
 
     for_all(backend, load, ways, show=lambda way: f"{source}\n# loaded {way[0]}")
 
@@ -85,11 +91,10 @@ def into_views(backend: BackendDriver) -> None:
 
 @check(
     "roundtrip.into-another-dtype",
-    basis=Basis.RELIED_ON,
     likely="Stored bytes are decoded with the target's dtype. Use the saved one, then `copy_`.",
 )
 def into_another_dtype(backend: BackendDriver) -> None:
-    """A load into another dtype converts the values, as `copy_` does."""
+    """A load into another dtype raises, or converts the values as `copy_` does."""
 
     def cast(dtype: torch.dtype) -> tuple[str, Callable[[State], tuple[State, State]]]:
         def convert(state: State) -> tuple[State, State]:
@@ -99,7 +104,7 @@ def into_another_dtype(backend: BackendDriver) -> None:
         return f"as {dtype}", convert
 
     source = recipe("values([6], 0) * 100", "(values([6], 1) * 100).bfloat16()")
-    loads(backend, source, *map(cast, (torch.float64, torch.float16, torch.int32)))
+    loads(backend, source, *map(cast, (torch.float64, torch.float16, torch.int32)), may_raise=True)
 
 
 @check(

@@ -11,7 +11,7 @@ from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.saves import LiveSave, Load, Reloaded
 from conformance.faults.scenario import CleanRun, clean_run
 from conformance.faults.sweep import Trial, sweep
-from conformance.findings import require
+from conformance.findings import NotRun, require
 from conformance.media import Feature
 from conformance.media.operations import RAISE, Fault
 from conformance.process.gates import eventually
@@ -24,13 +24,20 @@ _TRANSIENT = ("500", "503", "reset", "lost-response")
 class Upload(LiveSave):
     """Of a large save, only the requests of its multipart upload are of interest."""
 
+    fails_reads = True
+
     def wants(self, fault: Fault) -> bool:
         fits = not self.kibibytes or fault.action == RAISE or "Upload" in str(fault.aim)
         return fits and super().wants(fault)
 
+    def is_in_parts(self) -> bool:
+        return any("Upload" in each.verb for each in clean_run(self).operations)
+
 
 class CountedUpload(Upload):
     """The action returns how many uploads it has left open."""
+
+    fails_reads = False
 
     @property
     def title(self) -> str:
@@ -49,12 +56,11 @@ class CountedUpload(Upload):
         require(not clean.value, "The save returned, and an upload stayed open.")
 
 
-def uploads(backend: BackendDriver) -> Iterator[Upload]:
+def uploads(backend: BackendDriver, always: bool = False) -> Iterator[Upload]:
     """A small save; and unless that is one, the smallest that is uploaded in parts."""
-    for mebibytes in backend.by_profile((0,), (0, 9, 17, 65)):
+    for mebibytes in (0, 9, 17, 65) if always or backend.profile != "quick" else (0,):
         upload = Upload(backend, kibibytes=mebibytes << 10)
-        in_parts = any("Upload" in each.verb for each in clean_run(upload).operations)
-        if in_parts or not mebibytes:
+        if (in_parts := upload.is_in_parts()) or not mebibytes:
             yield upload
         if in_parts:
             return
@@ -129,5 +135,7 @@ def uploads_are_aborted(backend: BackendDriver) -> None:
     def rule(trial: Trial[Reloaded]) -> None:
         require(not trial.attempt.value, "Afterwards, an upload stayed open.")
 
-    *_, largest = uploads(backend)
+    *_, largest = uploads(backend, always=True)
+    if not largest.is_in_parts():
+        raise NotRun("No save of up to 65 MiB made a multipart upload, so none could stay open.")
     sweep([CountedUpload(backend, kibibytes=largest.kibibytes)], failed_writes, rule=rule)

@@ -18,7 +18,7 @@ from conformance.faults.errors import failed_writes
 from conformance.faults.scenario import Scenario
 from conformance.faults.sweep import Trial, sweep
 from conformance.findings import Violation, after, describe, require
-from conformance.media.operations import Fault
+from conformance.media.operations import Effect, Fault
 from conformance.results import Basis, Outcome
 
 MIB = 1 << 20
@@ -269,7 +269,7 @@ def missing_file_raises(storage: StorageDriver) -> None:
 
 @dataclass(frozen=True)
 class Write(Scenario[Location]):
-    one_job = True
+    copies, one_job = False, True
 
     driver: StorageDriver = field(repr=False)
     way: str = "write()"
@@ -290,6 +290,9 @@ class Write(Scenario[Location]):
             shelf.call("write", "done/file", data)
         else:
             write_pieces(shelf, "done/file", [data])
+
+    def wants(self, fault: Fault) -> bool:
+        return fault.effect is not Effect.READS and (self.size == 3000 or not fault.rare)
 
     def restart(self, folder: Location) -> Location:
         return folder

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import signal
+import stat
 import sys
 import threading
 from contextlib import suppress
@@ -13,9 +14,9 @@ from conformance.media.hook import Hook
 from conformance.media.operations import KILL_AFTER, Effect
 from conformance.process import patches
 
-FULL, LIMIT, KILL_AT_LIMIT = "full", "limit", "kill at the limit"
-FULL_DEVICE = "/dev/full"
-_MOST_DESCRIPTORS = 1024
+LIMIT, KILL_AT_LIMIT = "limit", "kill at the limit"
+FULL, UNREADABLE = "/dev/full", "/proc/self/mem"  # these actions put that file in a file's place
+_OPENING = ("open", "os.listdir", "os.scandir")
 # event: its effect, and the positions of its path and of the folder that this is relative to
 _EVENTS = {
     "os.mkdir": (Effect.TIDIES, 0, 2),
@@ -28,14 +29,14 @@ _EVENTS = {
 
 
 def install(hook: Hook, root: str) -> None:
-    opening = threading.local()
+    opening, dropped = threading.local(), set[object]()
 
     def ask(verb: str, effect: Effect, path: str, flags: int = 0) -> None:
         action = hook.ask(verb, effect, path=path)
         if action in errno.errorcode.values():
             raise OSError(number := getattr(errno, action), os.strerror(number), path)
-        if action == FULL:
-            _fill_disk_for(path)
+        if action in (FULL, UNREADABLE):
+            _swap_once_open(path, action)
         elif action == KILL_AFTER:
             opening.already = True
             with suppress(OSError):
@@ -47,16 +48,27 @@ def install(hook: Hook, root: str) -> None:
             effect, position, base = _EVENTS[event]
             if (path := _resolve(arguments[position], arguments[base])).startswith(f"{root}/"):
                 ask(event.removeprefix("os."), effect, path)
-        elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            path = _resolve(arguments[0], -1)
+        elif event in _OPENING and (path := _resolve(arguments[0], -1)).startswith(f"{root}/"):
+            if event != "open":
+                ask("list", Effect.READS, path)
             # NamedTemporaryFile announces its folder, before it announces its file.
-            if path.startswith(f"{root}/") and not os.path.isdir(path) and not vars(opening):
-                ask("open", Effect.STORES, path, arguments[2])
+            elif not os.path.isdir(path) and not vars(opening):
+                writes = arguments[2] & (os.O_WRONLY | os.O_RDWR)
+                verb, effect = ("open", Effect.STORES) if writes else ("read", Effect.READS)
+                ask(verb, effect, path, arguments[2])
 
     def fsync(descriptor: int) -> bool:
-        if (path := _resolve("", descriptor)).startswith(f"{root}/"):
+        """As on Linux, a failed one drops the data, so that trying again stores nothing."""
+        if not (path := _resolve("", descriptor)).startswith(f"{root}/"):
+            return True
+        status = os.fstat(descriptor)
+        version = (status.st_ino, status.st_size, status.st_mtime_ns)
+        try:
             ask("fsync", Effect.STORES, path)
-        return True
+        except OSError:
+            dropped.update([version] * stat.S_ISREG(status.st_mode))
+            raise
+        return version not in dropped
 
     # Python's own signal() works only on the main thread.
     hook.actions[KILL_AT_LIMIT] = lambda: ctypes.CDLL(None).signal(signal.SIGXFSZ, None)
@@ -72,17 +84,18 @@ def _resolve(path: Any, base: int | None) -> str:
     return ""
 
 
-def _fill_disk_for(path: str) -> None:
-    """Once this thread has opened `path`, point that descriptor at a device that is always full."""
+def _swap_once_open(path: str, device: str) -> None:
+    """Once this thread has opened `path`, point that descriptor at a device that always fails."""
 
     def swap(_: object, event: str, __: object) -> None:
         if event in ("c_return", "c_exception"):
             sys.setprofile(None)
-            for descriptor in range(3, _MOST_DESCRIPTORS):
-                if _resolve("", descriptor) == os.path.realpath(path):
-                    os.dup2(full, descriptor)
+            for descriptor in sorted(map(int, os.listdir("/proc/self/fd")), reverse=True):
+                if _resolve("", descriptor) == real:
+                    os.dup2(failing, descriptor)
                     break
-            os.close(full)
+            os.close(failing)
 
-    full = os.open(FULL_DEVICE, os.O_WRONLY)
+    real = os.path.realpath(path)
+    failing = os.open(device, os.O_WRONLY if device == FULL else os.O_RDONLY)
     sys.setprofile(swap)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from time import time_ns
 from typing import Any
 
 from conformance.media.snapshots import Entry, Snapshot
@@ -14,6 +15,7 @@ class Node:
 
     kind: str
     now: Any
+    time: int = field(default_factory=time_ns)
     synced: Any = field(init=False)
 
     def __post_init__(self) -> None:
@@ -35,6 +37,8 @@ class Disk:
         self.root = Node("folder", {})
         for name, entry in sorted(snapshot.items()):
             self.put(name, Node(entry.kind, {} if entry.kind == "folder" else entry.data))
+        for name, node in self.walk():
+            node.time = snapshot[name].time if name else 0
         self.sync()
 
     def find(self, name: str) -> Node | None:
@@ -49,6 +53,7 @@ class Disk:
         folder = self.find(parent)
         if folder is None or folder.kind != "folder":
             raise LookupError(f"{name} has no parent in the model")
+        folder.time = time_ns()
         if node is None:
             folder.now.pop(child, None)
         else:
@@ -69,7 +74,7 @@ class Disk:
 
     def snapshot(self, content: Content = _now) -> Snapshot:
         return {
-            name: Entry(b"" if node.kind == "folder" else content(node), node.kind)
+            name: Entry(b"" if node.kind == "folder" else content(node), node.kind, (), node.time)
             for name, node in self.walk(content)
             if name
         }

@@ -32,13 +32,16 @@ class Folder:
     def size(self) -> object:
         return [(name, status.st_size, status.st_blocks) for name, status in self.walk()]
 
+    def sizes(self) -> dict[str, int]:
+        return {name: each.st_size for name, each in self.walk() if stat.S_ISREG(each.st_mode)}
+
     def snapshot(self) -> Snapshot:
         entries = {}
         for name, status in self.walk():
             path = Path(self.path, name)
             with suppress(FileNotFoundError):
                 if stat.S_ISDIR(status.st_mode):
-                    entries[name] = Entry(kind="folder")
+                    entries[name] = Entry(kind="folder", time=status.st_mtime_ns)
                 elif stat.S_ISLNK(status.st_mode):
                     entries[name] = Entry(os.fsencode(os.readlink(path)), "link")
                 elif status.st_size > _LARGEST_FILE:
@@ -47,7 +50,7 @@ class Folder:
                         " copy at every crash state. Configure the backend to preallocate less."
                     )
                 elif stat.S_ISREG(status.st_mode):
-                    entries[name] = Entry(path.read_bytes())
+                    entries[name] = Entry(path.read_bytes(), time=status.st_mtime_ns)
         return entries
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -65,3 +68,6 @@ class Folder:
                 path.symlink_to(os.fsdecode(entry.data))
             else:
                 path.write_bytes(entry.data)
+        for name, entry in snapshot.items():
+            if entry.time:
+                os.utime(Path(self.path, name), ns=(entry.time, entry.time), follow_symlinks=False)

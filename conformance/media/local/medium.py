@@ -1,6 +1,5 @@
 """A folder on a local or mounted file system."""
 
-import os
 import resource
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -37,7 +36,8 @@ class Local(Medium):
         audit.install(hook, self.root.uri)
 
     def kills(self, aim: Fault) -> Iterator[Fault]:
-        yield aim.doing(KILL, "before {}")
+        if aim.aim and aim.aim.writes:
+            yield aim.doing(KILL, "before {}")
         if aim.aim and aim.aim.verb == "open":  # when the file is there, but empty
             yield aim.doing(KILL_AFTER, "after {}")
 
@@ -48,8 +48,15 @@ class Local(Medium):
             return
         aim = replace(aim, certain=aim.nth == 1 or verb != "fsync")
         yield aim.doing("EIO", "{} got EIO")
-        if verb == "open" and os.path.exists(audit.FULL_DEVICE):
+        if verb == "open":
             yield aim.doing(audit.FULL, "the writes after {} got ENOSPC")
+        if verb == "read":
+            yield aim.doing(audit.UNREADABLE, "{} opened the file, and then got EIO")
+        if aim.nth == 1:
+            rare = replace(aim, rare=True)
+            for name in _ERRNOS if aim.aim and aim.aim.writes else _ERRNOS[:4]:
+                yield rare.doing(name, f"{{}} got {name} from then on", lasting=True)
+                yield from [rare.doing(name, f"{{}} got {name}")] * (name != "EIO")
 
     def size_limits(self, aims: Sequence[Fault], sizes: Collection[int]) -> Iterator[Fault]:
         """These come from the OS itself, and so also reach native code.
@@ -78,6 +85,7 @@ class Local(Medium):
 
 
 MEDIUM = Local
+_ERRNOS = ("EIO", "EACCES", "EPERM", "ESTALE", "EROFS", "EDQUOT", "ENOSPC")
 _LATER_STEPS = ("before write_data", "before finish")
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import time_ns
 
 from conformance.media.local.disk import Disk, Node
 from conformance.media.local.syscalls import Call
@@ -124,7 +125,7 @@ class Replay:
         old, more = node.now.ljust(offset, b"\0"), f", {len(data)} bytes at {offset}"
         for cut in (*tears(offset, len(data)), len(data)):
             node.now = old[:offset] + data[:cut] + old[offset + cut :]
-            torn = cut < len(data)
+            torn, node.time = cut < len(data), time_ns()
             self._step("write", path, more=more + f", torn after {cut}" * torn, torn=torn)
         if file.synchronous or "SYNC" in call.argument(-1):
             node.sync()

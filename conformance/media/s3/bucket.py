@@ -18,12 +18,12 @@ class Bucket:
         self.s3, self.name = endpoint.client(), endpoint.bucket
         self._seen: dict[tuple[str, str], Entry] = {}  # by key and ETag
 
-    def listing(self, prefix: str) -> dict[str, str]:
-        """Each key under `prefix/`, with its ETag."""
+    def listing(self, prefix: str, fact: str = "ETag") -> dict[str, Any]:
+        """Each key under `prefix/`, with a fact about it."""
         pages = self.s3.get_paginator("list_objects_v2").paginate(
             Bucket=self.name, Prefix=f"{prefix}/"
         )
-        return {each["Key"]: each["ETag"] for page in pages for each in page.get("Contents", ())}
+        return {each["Key"]: each[fact] for page in pages for each in page.get("Contents", ())}
 
     def snapshot(self, prefix: str) -> Snapshot:
         listing = self.listing(prefix)
@@ -89,6 +89,10 @@ class Prefix:
     def add(self, snapshot: Snapshot) -> None:
         if snapshot:
             self.proxy.bucket.restore(self.prefix, snapshot, False)
+
+    def sizes(self) -> dict[str, int]:
+        listed = self.proxy.bucket.listing(self.prefix, "Size")
+        return {key.removeprefix(f"{self.prefix}/"): size for key, size in listed.items()}
 
     def size(self) -> object:
         return self.proxy.progress()

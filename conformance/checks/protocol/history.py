@@ -1,0 +1,195 @@
+"""Generated histories of a backend in two long-lived processes, against a model."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from hypothesis import strategies as st
+
+from conformance import compat
+from conformance.adapter import Location
+from conformance.checks.histories import Action, World, explore
+from conformance.checks.registry import check
+from conformance.drivers.async_saves import begin
+from conformance.drivers.backend import BackendDriver
+from conformance.drivers.hooks import FailAt, HookedSavePlanner
+from conformance.findings import Violation, after
+from conformance.states.comparison import frozen
+from conformance.states.generations import State, generation
+from conformance.states.training import ROUTES
+
+WAYS = ("new writer", "same writer", "async", "cached plans", "same writer, cached plans")
+
+
+class Process:
+    """What one of the two keeps between its commands."""
+
+    current: "Process"
+
+    def __init__(self, backend: BackendDriver, number: int) -> None:
+        self.backend, self.state = backend, generation(1 + 2 * number, items=3, size=64)
+        self.writer = self.reader = None
+        self.changes = self.plans = 0
+        Process.current = self
+
+    def change(self, route: str) -> None:
+        self.changes += 1
+        self.plans += route == "dtype"  # torch's cache takes such a plan for the same one
+        ROUTES[route](self.state, self.changes)
+
+    def save(self, at: Location, way: str, over: bool, failing: int | None = None) -> State | None:
+        """What the location now holds, or None if the save raised."""
+        backend, writer, options = self.backend, None, dict[str, Any]()
+        expected = frozen(self.state)
+        try:
+            if "same writer" in way:
+                writer = self.writer = self.writer or backend.writer(at)
+                options["checkpoint_id"] = backend.adapter.checkpoint_id(at)
+            if failing is not None:
+                keys = list(self.state)
+                options["planner"] = HookedSavePlanner(FailAt(keys[failing % len(keys)]))
+            elif "cached plans" in way and compat.HAS_PLAN_CACHING:
+                kind = type(f"Caching{self.plans}", (dcp.DefaultSavePlanner,), {})
+                options["planner"] = kind(enable_plan_caching=True)
+            if way == "async" and failing is None:
+                begin(backend, self.state, at).must_succeed()
+            else:
+                backend.save(self.state, at, writer, **options)
+        except Violation:
+            if not over and failing is None:
+                raise
+            self.plans += 1
+            return None
+        return expected
+
+    def load(self, expected: State, at: Location, same_reader: bool) -> None:
+        backend = self.backend
+        if not same_reader:
+            backend.must_load(expected, at)
+            backend.must_list(expected, at)
+            return
+        self.reader = self.reader or backend.reader(at)
+        backend.must_load(
+            expected, at, self.reader, checkpoint_id=backend.adapter.checkpoint_id(at)
+        )
+
+
+class Checkpoints(World):
+    """The model is what each location must hold. Numbers pick among those locations."""
+
+    def __init__(self, backend: BackendDriver) -> None:
+        super().__init__()
+        self.backend, self.folder = backend, backend.folder()
+        self.jobs = [self.enter_context(backend.start(host=host)) for host in (0, 1)]
+        for number, job in enumerate(self.jobs):
+            job.do(partial(_start, backend, number))
+        self.holds: dict[Location, State] = {}
+        self.steps = self.turn = 0
+
+    def do(self, command: Callable[[Process], Any]) -> Any:
+        return self.jobs[self.turn].do(lambda: command(Process.current))
+
+    def pick(self, number: int) -> Location | None:
+        return [*self.holds][-1 - number % len(self.holds)] if self.holds else None
+
+    def switch_process(self, _: None) -> None:
+        self.turn = 1 - self.turn
+
+    def change(self, route: str) -> None:
+        self.do(lambda process: process.change(route))
+
+    def save(self, way: str) -> None:
+        self.steps += 1
+        self.store(self.folder / f"step-{self.steps}", way)
+
+    def train_and_save(self, route_and_way: tuple[str, str]) -> None:
+        self.change(route_and_way[0])
+        self.save(route_and_way[1])
+
+    def overwrite(self, number_and_way: tuple[int, str]) -> None:
+        if at := self.pick(number_and_way[0]):
+            self.change("in place")
+            self.store(at, number_and_way[1])
+
+    def store(self, at: Location, way: str) -> None:
+        over = at in self.holds
+        if (held := self.do(lambda process: process.save(at, way, over))) is not None:
+            self.holds[at] = held
+
+    def fail_and_retry(self, item_and_way: tuple[int, str]) -> None:
+        """A step fails at one item, and is saved again after more training, or is given up."""
+        item, way = item_and_way
+        self.steps += 1
+        at = self.folder / f"step-{self.steps}"
+        if (held := self.do(lambda process: process.save(at, way, False, item))) is not None:
+            self.holds[at] = held
+        elif item % 2:
+            self.change("in place")
+            self.store(at, way)
+
+    def load(self, number_and_same_reader: tuple[int, bool]) -> None:
+        number, same_reader = number_and_same_reader
+        if at := self.pick(number):
+            expected = self.holds[at]
+            with after(f"At {at.uri.rpartition('/')[2]}:"):
+                self.do(lambda process: process.load(expected, at, same_reader))
+
+    def delete_oldest(self, _: None) -> None:
+        """As retention does, without the backend's help."""
+        if len(self.holds) > 1:
+            del self.holds[at := next(iter(self.holds))]
+            self.backend.area(at).restore({})
+
+    def conclude(self) -> None:
+        backend, holds = self.backend, self.holds
+
+        def load_all() -> None:
+            for at, expected in holds.items():
+                with after(f"A new process loaded {at.uri.rpartition('/')[2]}."):
+                    backend.must_load(expected, at)
+
+        backend.elsewhere(load_all)
+
+
+def _start(backend: BackendDriver, number: int) -> None:
+    Process(backend, number)
+
+
+@check(
+    "protocol.any-history-loads",
+    likely="Something is remembered from one save to the next: a cache of contents or plans, a"
+    " counter, or a reference to an earlier checkpoint. The history shows which actions it takes.",
+)
+def any_history_loads(backend: BackendDriver) -> None:
+    """After any history, every checkpoint that should exist loads as it was saved.
+
+    Two processes on different hosts save, overwrite, fail, load and delete, through new and reused
+    objects. States grow, shrink, and change in place by every route. The first history is a long
+    run through one writer.
+    """
+    ways, routes, numbers = st.sampled_from(WAYS), st.sampled_from([*ROUTES]), st.integers(0, 5)
+    actions: dict[str, st.SearchStrategy[Any]] = {
+        "train_and_save": st.tuples(routes, ways),
+        "save": ways,
+        "overwrite": st.tuples(numbers, ways),
+        "fail_and_retry": st.tuples(numbers, ways),
+        "load": st.tuples(numbers, st.booleans()),
+        "switch_process": st.none(),
+        "delete_oldest": st.none(),
+    }
+    rounds = backend.by_profile(1, 3, 20, remote=2)
+    run = [Action("train_and_save", (route, "same writer")) for route in [*ROUTES] * rounds]
+    turns = [Action("overwrite", (0, "same writer")), Action("switch_process", None)]
+    run += [*turns[:1] * 4 * rounds, *[*turns, Action("load", (0, True))] * 3]
+    kept = [Action("train_and_save", ("one tensor", way)) for way in WAYS[:2] * 2]
+    kept += [Action("overwrite", (3, WAYS[0])), *[Action("delete_oldest", None)] * 3]
+    histories = backend.by_profile(1, 4, 40, remote=1)
+    explore(
+        backend,
+        partial(Checkpoints, backend),
+        actions,
+        histories=histories,
+        length=30,
+        fixed=[run, kept],
+    )

@@ -65,7 +65,7 @@ def test_the_reference_holds_every_guarantee_on_moto(report_of):
         "sqlite",
         *(
             pytest.param(n, marks=pytest.mark.long)
-            for n in ("native", "pooled", "mapped", "objects")
+            for n in ("native", "pooled", "mapped", "objects", "drafts")
         ),
     ],
 )

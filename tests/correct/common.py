@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-SHARD_NAME = re.compile(r"([0-9a-f]{32})-\d+")
+SHARD_NAME = re.compile(r"[0-9a-f]{32}-\d+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,18 +37,14 @@ class Blob:
     address: object
     size: int
     digest: bytes | None
+    shard: str = ""
 
 
-def is_superseded(name, attempt):
-    match = SHARD_NAME.fullmatch(name)
-    return match is not None and match[1] != attempt
-
-
-def sweep(folder, attempt, unlink=os.unlink):
+def sweep(folder, needed, unlink=os.unlink):
     # The save is committed by now, so a failure here costs only space.
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
-            if is_superseded(name, attempt):
+            if SHARD_NAME.fullmatch(name) and name not in needed:
                 unlink(os.path.join(folder, name))
 
 
@@ -96,15 +92,13 @@ class Writer(Located, StorageWriter):
             raise NotImplementedError("this backend needs use_collectives=True")
 
     def prepare_global_plan(self, plans):
-        self.attempt = uuid.uuid4().hex
-        return [
-            dataclasses.replace(plan, storage_data=Shard(self.attempt, rank))
-            for rank, plan in enumerate(plans)
-        ]
+        # Only the rank: with plan caching, a plan serves later saves too.
+        return [dataclasses.replace(plan, storage_data=rank) for rank, plan in enumerate(plans)]
 
     def write_data(self, plan, planner):
         payloads = (self.encode(planner.resolve_data(item)) for item in plan.items)
-        stored = self.store(plan.storage_data, payloads)
+        self.shard = Shard(uuid.uuid4().hex, plan.storage_data)
+        stored = self.store(self.shard, payloads)
         # strict also runs store() to its end, where it flushes and closes.
         pairs = zip(plan.items, stored, strict=True)
         return completed([self.result(item, *where) for item, where in pairs])
@@ -118,10 +112,14 @@ class Writer(Located, StorageWriter):
         return buffer.getvalue()
 
     def result(self, item, address, data):
-        return WriteResult(item.index, len(data), Blob(address, len(data), self.digest(data)))
+        shard = self.shard.name if hasattr(self, "shard") else ""
+        return WriteResult(
+            item.index, len(data), Blob(address, len(data), self.digest(data), shard)
+        )
 
     def finish(self, metadata, results):
         metadata.storage_data = {r.index: r.storage_data for rank in results for r in rank}
+        self.needed = {result.storage_data.shard for rank in results for result in rank}
         body = pickle.dumps(metadata)
         self.publish(pickle.dumps((body, self.digest(body))))
 

@@ -1,4 +1,4 @@
-"""Write-once: files are filled through mmap in a hidden folder, which a symlink publishes."""
+"""Write-once: files are filled through mmap in hidden folders, and a symlink publishes them."""
 
 import mmap
 import os
@@ -26,19 +26,18 @@ class MappedWriter(common.Writer):
     def prepare_global_plan(self, plans):
         if Path(self.path, "published").is_symlink():
             raise FileExistsError(f"{self.path} already holds a checkpoint")
-        plans = super().prepare_global_plan(plans)
-        Path(self.path, f".{self.attempt}").mkdir(parents=True)
-        return plans
+        return super().prepare_global_plan(plans)
 
     def store(self, shard, payloads):
+        Path(self.path, f".{shard.attempt}").mkdir(parents=True)
         for number, data in enumerate(payloads):
-            name = f"{shard.rank}-{number}"
-            write_mapped(Path(self.path, f".{shard.attempt}", name), data)
+            name = f".{shard.attempt}/{number}"
+            write_mapped(Path(self.path, name), data)
             yield name, data
 
     def publish(self, manifest):
-        write_mapped(Path(self.path, f".{self.attempt}", "manifest"), manifest)
-        Path(self.path, "published").symlink_to(f".{self.attempt}", target_is_directory=True)
+        write_mapped(Path(self.path, f".{self.shard.attempt}", "manifest"), manifest)
+        Path(self.path, "published").symlink_to(f".{self.shard.attempt}", target_is_directory=True)
 
 
 class MappedReader(common.Reader):
@@ -48,7 +47,7 @@ class MappedReader(common.Reader):
         return Path(self.path, "published", "manifest").read_bytes()
 
     def fetch(self, blob):
-        return Path(self.path, "published", blob.address).read_bytes()
+        return Path(self.path, blob.address).read_bytes()
 
 
 backend = Backend(

@@ -71,7 +71,7 @@ class NativeWriter(common.Writer):
             write_all(descriptor, manifest)
         call(libc.rename, draft, Path(self.path, "manifest"))
         sync_folder(self.path)
-        common.sweep(self.path, self.attempt, lambda path: call(libc.unlink, path))
+        common.sweep(self.path, self.needed, lambda path: call(libc.unlink, path))
 
 
 class NativeReader(common.Reader):

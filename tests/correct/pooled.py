@@ -70,7 +70,7 @@ class PooledWriter(common.Writer, AsyncStager):
             number, item = numbered
             with planner_lock:
                 data = self.encode(planner.resolve_data(item))
-            name = f"{plan.storage_data.rank}-{number}.item"
+            name = f"{plan.storage_data}-{number}.item"
             self.write_file(name, data)
             return self.result(item, name, data)
 

@@ -43,7 +43,7 @@ class SqliteWriter(common.Writer):
             database.execute("INSERT INTO manifests VALUES (?, ?)", (rank, manifest))
         # A lone rank cannot tell its peers' databases from debris.
         if rank == EVERY_RANK:
-            common.sweep(self.path, self.attempt)
+            common.sweep(self.path, self.needed)
 
 
 class SqliteReader(common.Reader):

@@ -28,12 +28,12 @@ def plant(check, outcome, says, name, *, timeout=30):
 
 
 def breaks(check, outcome, says, *, medium="local", timeout=30):
-    """Register a writer or reader class. The reference backend supplies the other half."""
+    """Register a writer or reader class. By default the reference supplies the other half."""
 
     def register(cls):
         reads = hasattr(cls, "read_data")
         writer = getattr(cls, "writer", ReferenceWriter) if reads else cls
-        reader = cls if reads else ReferenceReader
+        reader = cls if reads else getattr(cls, "reader", ReferenceReader)
         adapter = Backend(
             name=cls.__name__,
             medium=medium,

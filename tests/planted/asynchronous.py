@@ -138,7 +138,7 @@ class KeepsEveryCopy(Staging):
         return self.kept[-1]
 
 
-@breaks("async.bounded-memory", "other", "4 descriptors")
+@breaks("async.bounded-memory", "other", "20 descriptors")
 class LeaksDescriptors(ReferenceWriter):
     def finish(self, metadata, results):
         super().finish(metadata, results)

@@ -7,7 +7,8 @@ import pytest
 from conformance import compat, results
 from conformance.findings import Violation
 from conformance.results import Basis, CheckInfo, CheckResult, Outcome, Status
-from conformance.run.grading import Evidence, fail_alike
+from conformance.run.description import Description
+from conformance.run.grading import Evidence, fail_alike, grade
 
 SIMPLE = "roundtrip.nested-keys"
 VALUES = "roundtrip.non-tensor-values"
@@ -131,3 +132,20 @@ def verdict(*statuses, claims=(), restricted=False, interrupted=False):
 )
 def test_verdict(statuses, options, expected):
     assert verdict(*statuses, **options) == expected
+
+
+def test_a_failure_that_the_control_shares_is_an_error_unless_torch_is_known_for_it():
+    check = CheckInfo("async.conjugate-views", "", Basis.DOCUMENTED, "", "")
+    known = "'t0' differs first at [0]: it was (1-2j) (0x1) and loaded as (1+2j) (0x2)."
+
+    def status(happened, torch):
+        target = Description("", "", "", (), (), (), {}, (), (), (), {"torch": torch})
+        return grade(check, Evidence(Violation(Outcome.WRONG_DATA, happened)), target, True).status
+
+    assert status(known, "2.13.0") == "upstream"
+    assert status(known, "2.6.0") == status("'t0' was left untouched.", "2.13.0") == "error"
+
+
+def test_a_stager_that_the_training_loop_synchronises_raises_no_alarm(run_checks):
+    results = run_checks("tests.correct.drafts:backend", "async", profile="quick")
+    assert [r.message for r in results.values() if r.status != "pass"] == []

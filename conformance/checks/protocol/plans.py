@@ -43,7 +43,7 @@ def planner_options(backend: BackendDriver) -> None:
         writer = backend.writer(folder / "first") if reuse else None
         for number, name in enumerate(("first", "second", "third", "third")):
             state = {**dict(sorted(per_rank(number).items())), "shared": values((3,), number)}
-            if number == 2 and (not dist.is_initialized() or dist.get_rank() == 1):
+            if number >= 2 and (not dist.is_initialized() or dist.get_rank() == 1):
                 state["late"] = values((2,), 0)
             at, planner = folder / name, dcp.DefaultSavePlanner(**options)
             moved = {"checkpoint_id": backend.adapter.checkpoint_id(at)} if reuse else {}
@@ -52,8 +52,6 @@ def planner_options(backend: BackendDriver) -> None:
                 holds[name] = state
             elif name not in holds:
                 raise backend.refusal(state, error)
-        if backend.try_save(state := holds["first"], folder / "first", planner=planner) is None:
-            holds["first"] = state
         for name, state in holds.items():
             with after(f"The {name} of three steps was loaded."):
                 backend.must_load(state, folder / name)

@@ -1,0 +1,243 @@
+"""Faults that show only as real jobs run: on other hosts, for long, at size, or on bad storage."""
+
+import contextlib
+import dataclasses
+import errno
+import io
+import os
+import shutil
+import socket
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.correct.drafts import FilesReader, FilesWriter
+from tests.planted import breaks
+from tests.planted.parts import Proxy, done
+
+
+class Writer(FilesWriter):
+    reader = FilesReader
+
+
+class Reader(FilesReader):
+    writer = FilesWriter
+
+
+@breaks("roundtrip.tensors", "unloadable", "KeyError")
+class IndexesByHash(Writer):
+    def finish(self, metadata, results):
+        hashed = [[Proxy(r, index=hash(r.index.fqn)) for r in rank] for rank in results]
+        super().finish(metadata, hashed)
+
+    class reader(FilesReader):
+        def verified(self, item):
+            return super().verified(Proxy(item, storage_index=hash(item.storage_index.fqn)))
+
+
+@breaks("roundtrip.subset", "unloadable", "FileNotFoundError")
+class ReadsOnlyItsOwnHostsFiles(Reader):
+    def fetch(self, blob):
+        return Path(self.path, f"{blob.address}.{socket.gethostname()}").read_bytes()
+
+    class writer(FilesWriter):
+        def put(self, path, data):
+            super().put(path if path.suffix else Path(f"{path}.{socket.gethostname()}"), data)
+
+
+@breaks("distributed.per-rank-state", "wrong-data", "On 3 ranks")
+class NamesFilesByLocalRank(Writer):
+    def store(self, shard, payloads):
+        self.names = (f"{os.environ.get('LOCAL_RANK')}-{n}" for n in range(10**6))
+        return super().store(shard, payloads)
+
+    def name(self):
+        return next(self.names)
+
+
+@breaks("protocol.newer-save-is-seen", "wrong-data", "now replaced")
+@breaks("protocol.any-history-loads", "wrong-data", "switch_process")
+class TrustsTheClock(Reader):
+    def manifest(self, rank):
+        return max(Path(self.path).glob("manifest-*")).read_bytes()
+
+    class writer(FilesWriter):
+        def publish(self, manifest):
+            super().publish(manifest)
+            Path(self.path, "manifest").rename(Path(self.path, f"manifest-{time.time_ns()}"))
+
+
+@breaks("crash.overwrite-is-atomic", "unloadable", "truncate step-10/manifest")
+class MovesFromTheTemporaryFolder(Writer):
+    def publish(self, manifest):
+        self.put(draft := Path(tempfile.gettempdir(), uuid.uuid4().hex), manifest)
+        shutil.move(draft, Path(self.path, "manifest"))
+
+
+@breaks("protocol.copies-load", "unloadable", "It was moved")
+class StoresAbsolutePaths(Writer):
+    def name(self):
+        return os.path.abspath(Path(self.path, super().name()))
+
+
+@breaks("protocol.any-history-loads", "unloadable", r"delete_oldest\(\)")
+class PointsIntoEarlierCheckpoints(Writer):
+    def store(self, shard, payloads):
+        stored = vars(self).setdefault("stored", {})
+        for data in payloads:
+            values = torch.load(io.BytesIO(data)).numpy().tobytes()
+            if values not in stored:
+                stored[values] = Path(self.path, self.name()), data
+                self.put(*stored[values])
+            yield os.path.relpath(stored[values][0], self.path), stored[values][1]
+
+
+@breaks("protocol.any-history-loads", "wrong-data", "train_and_save")
+class SkipsWhatItsVersionCallsUnchanged(Writer):
+    def encode(self, value):
+        cache = vars(self).setdefault("cache", {})
+        return cache.setdefault((id(value), value._version), super().encode(value))
+
+
+@breaks("protocol.any-history-loads", "unloadable", "A new process loaded step-1")
+class RecyclesItsOldestFiles(Writer):
+    """Its pool of files is meant for overwrites, but outlives `reset`."""
+
+    def put(self, path, data):
+        pool = vars(self).setdefault("pool", [])
+        if len(pool) >= 100:
+            with contextlib.suppress(FileNotFoundError):
+                pool.pop(0).unlink()
+        super().put(path, data)
+        pool.append(path)
+
+
+@breaks("protocol.planner-options", "wrong-data", "enable_plan_caching.*The first of")
+class SendsItsFolderInThePlan(Writer):
+    def prepare_global_plan(self, plans):
+        stems = (Path(self.path, uuid.uuid4().hex) for _ in plans)
+        return [dataclasses.replace(plan, storage_data=next(stems)) for plan in plans]
+
+    def write_data(self, plan, planner):
+        results = []
+        for number, item in enumerate(plan.items):
+            data = self.encode(planner.resolve_data(item))
+            self.put(file := Path(f"{plan.storage_data}-{number}"), data)
+            results.append(self.result(item, os.path.relpath(file, self.path), data))
+        return done(results)
+
+
+@breaks("protocol.several-chunks", "unloadable", "is damaged|stored torch.Size")
+class KeepsOneChunkOfAKey(Writer):
+    def write_data(self, plan, planner):
+        names = {item.index.fqn: uuid.uuid4().hex for item in plan.items}
+        self.name = (names[item.index.fqn] for item in plan.items).__next__
+        return super().write_data(plan, planner)
+
+
+@breaks("protocol.concurrent-loads", "wrong-data", "loaded another checkpoint")
+class KeepsItsIndexOnTheClass(Reader):
+    def set_up_storage_reader(self, metadata, is_coordinator, *args, **kwargs):
+        type(self).blobs, type(self).root = metadata.storage_data, self.path
+
+    def fetch(self, blob):
+        return Path(self.root, blob.address).read_bytes()
+
+
+@breaks("crash.large-saves-are-safe", "unloadable", "65 MiB.*cut short.*returned all the same")
+class WritesLargeItemsUnbuffered(Writer):
+    def put(self, path, data):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "wb", buffering=0 if len(data) > 16 << 20 else -1) as file:
+            file.write(data)
+
+
+@breaks("crash.many-items-are-safe", "refused", "tried again.*Directory not empty")
+class ClearsOneBatchOfDebris(Writer):
+    def prepare_global_plan(self, plans):
+        if os.path.isdir(self.path) and not Path(self.path, "manifest").exists():
+            for name in os.listdir(self.path)[:1000]:
+                os.remove(Path(self.path, name))
+            os.rmdir(self.path)
+        return super().prepare_global_plan(plans)
+
+
+@breaks("crash.failed-write-is-reported", "unloadable", "EACCES.*returned all the same")
+class SwallowsPermissionErrors(Writer):
+    def put(self, path, data):
+        with contextlib.suppress(PermissionError):
+            super().put(path, data)
+
+
+@breaks("crash.failed-write-is-reported", "unloadable", "ESTALE from then on.*returned all the")
+class GivesUpSilentlyAfterRetries(Writer):
+    def put(self, path, data):
+        for _ in range(3):
+            try:
+                return super().put(path, data)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        return None
+
+
+@breaks("crash.failed-read-is-reported", "wrong-data", "got EIO. The load returned wrong data")
+class TakesUnreadableForAbsent(Reader):
+    def read_data(self, plan, planner):
+        for item in plan.items:
+            with contextlib.suppress(OSError):
+                self.deliver(item, self.verified(item), planner)
+        return done()
+
+
+@breaks("crash.survives-power-loss", "unloadable", "got EIO, and the save returned.*never fsynced")
+class RetriesAFailedFsync(Writer):
+    def sync(self, path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def put(self, path, data):
+        super().put(path, data)
+        self.sync(path)
+
+    def publish(self, manifest):
+        super().publish(manifest)
+        self.sync(self.path)
+        self.sync(Path(self.path).parent)
+
+
+@breaks("async.bounded-memory", "other", "MiB of memory")
+class KeepsASampleOfItsSaves(Writer):
+    saves, samples = 0, []
+
+    def store(self, shard, payloads):
+        type(self).saves += 1
+        payloads = list(payloads)
+        if self.saves % 5 == 0:
+            self.samples.append(payloads)
+        return super().store(shard, payloads)
+
+
+@breaks("distributed.overwrite", "other", "raised on only some ranks")
+class CleansUpAfterTheCollective(Writer):
+    """The coordinator's clean-up fails once the others have been told that all went well."""
+
+    def finish(self, metadata, results):
+        if Path(self.path, "manifest").exists() and len(results) > 1:
+            broadcast = dist.broadcast_object_list
+
+            def then_clean_up(*arguments, **options):
+                broadcast(*arguments, **options)
+                raise OSError("the old files are busy")
+
+            dist.broadcast_object_list = then_clean_up
+        super().finish(metadata, results)

@@ -85,7 +85,8 @@ class Pending:
     def must_hold_state_of_call(self) -> None:
         """Release the write, wait for it, and compare the checkpoint."""
         self.must_succeed()
-        loaded = self.backend.load(poisoned(self.expected), self.at)
+        backend, expected, at = self.backend, self.expected, self.at
+        loaded = backend.afar(lambda: backend.load(poisoned(expected), at))
         try:
             must_equal(self.expected, loaded)
         except Violation as violation:

@@ -1,7 +1,7 @@
 """A writer and reader pair, as a check drives it: through dcp.save and dcp.load."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -17,6 +17,8 @@ from conformance.results import Outcome
 from conformance.states.comparison import leaves, must_equal, poisoned
 from conformance.states.features import features, size_in_bytes
 from conformance.states.generations import State, generation
+
+T = TypeVar("T")
 
 _BYTES_PER_TIMEOUT = 64 << 20
 _readers: list[Job] = []
@@ -88,26 +90,29 @@ class BackendDriver(Workspace):
 
         A check's plain loads happen on the other host.
         """
-        if reader is None and not options and self._can_send(at):
-            self.afar(lambda: self.must_load(expected, at))
-            return
-        must_equal(expected, self.load(poisoned(expected), at, reader, **options))
 
-    def afar(self, command: Callable[[], object]) -> None:
-        """In this check's reader on the other host: one process, which never saves."""
+        def load() -> None:
+            must_equal(expected, self.load(poisoned(expected), at, reader, **options))
+
+        absolute = at is not None and at.uri.startswith(self.medium.root.uri)
+        self.afar(load) if absolute and reader is None and not options else load()
+
+    def afar(self, command: Callable[[], T]) -> T:
+        """In this check's reader on the other host: one process, which never saves.
+
+        A job's process is elsewhere already, and runs the command itself.
+        """
+        if not channel.is_check() or dist.is_initialized():
+            return command()
         job = _readers.pop() if _readers else self.start()
         try:
-            job.do(command)
+            return job.do(command)
         except Violation as violation:
             if violation.outcome in (Outcome.HANG, Outcome.CRASH):
                 job.close()
             raise
         finally:
             _readers.extend([job] * (not job.workers[0].line.closed))
-
-    def _can_send(self, at: Location | None) -> bool:
-        absolute = at is not None and at.uri.startswith(self.medium.root.uri)
-        return absolute and channel.is_check() and not dist.is_initialized()
 
     def must_list(self, expected: State, at: Location) -> None:
         """The metadata names no item that `expected` lacks."""

@@ -60,7 +60,7 @@ class NamesFilesByLocalRank(Writer):
 
 
 @breaks("protocol.newer-save-is-seen", "wrong-data", "now replaced")
-@breaks("protocol.any-history-loads", "wrong-data", "switch_process")
+@breaks("protocol.any-history-loads", "unloadable", "switch_process")
 class TrustsTheClock(Reader):
     def manifest(self, rank):
         return max(Path(self.path).glob("manifest-*")).read_bytes()
@@ -131,7 +131,7 @@ class SendsItsFolderInThePlan(Writer):
         return done(results)
 
 
-@breaks("protocol.several-chunks", "unloadable", "is damaged|stored torch.Size")
+@breaks("protocol.several-chunks", "wrong-data", "differs first")
 class KeepsOneChunkOfAKey(Writer):
     def write_data(self, plan, planner):
         names = {item.index.fqn: uuid.uuid4().hex for item in plan.items}

@@ -89,7 +89,7 @@ def newer_save_is_seen(backend: BackendDriver) -> None:
     backend.trial("created")
     for number in (2, 3):
         newer = generation(number)
-        if backend.elsewhere(lambda: backend.try_save(newer, at) is not None):  # noqa: B023
+        if backend.elsewhere(lambda: backend.try_save(newer, at) is not None, number % 2):  # noqa: B023
             return  # a backend may refuse to overwrite
         with after("This process had loaded the checkpoint that another has now replaced."):
             backend.must_load(newer, None, backend.reader(at))

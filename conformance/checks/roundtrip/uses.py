@@ -36,7 +36,12 @@ def loads(
         elif backend.try_load(target, at) is None:
             must_equal(expected, target)
 
-    for_all(backend, load, ways, show=lambda way: f"{source}\n# loaded {way[0]}")
+    for_all(
+        backend,
+        lambda way: backend.afar(lambda: load(way)),
+        ways,
+        show=lambda way: f"{source}\n# loaded {way[0]}",
+    )
 
 
 def only(*keys: str) -> tuple[str, Callable[[State], tuple[State, State]]]:

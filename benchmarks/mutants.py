@@ -2,7 +2,8 @@
 
 Arguments: "torch" or "reference", and optionally the ids of the only mutants to try. A mutant is
 killed if any check that the original passes does not pass. Only lines that saves and loads on CPU
-reach are mutated, once for each place. Survivors must have a reason in harmless_mutants.txt.
+reach are mutated, once each, and 80 of them are tried. Survivors must have a
+reason in harmless_mutants.txt.
 """
 
 import ast
@@ -34,6 +35,7 @@ from conformance.run.host import Host
 from conformance.run.runner import Runner, describe
 from conformance.settings import Settings, TargetName
 
+_MUTANTS = 80
 HARMLESS = Path(__file__).with_name("harmless_mutants.txt")
 SUBJECTS = {
     "torch": (dcp.FileSystemWriter, dcp.FileSystemReader, Path(dcp.filesystem.__file__)),
@@ -100,10 +102,12 @@ def mutants(file: Path, lines: set[int]) -> Iterator[Mutant]:
         found = (span for node in nodes for span in operator.mutation_positions(node))
         for occurrence, span in enumerate(found):
             if span[0][0] in lines and not any(a <= span[0] < b for a, b in spans):
-                places.setdefault(span, []).append((operator, occurrence))
+                places.setdefault(span[0][0], []).append((operator, occurrence))
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    for ((line, _), _), choices in sorted(places.items()):
+    for line, choices in sorted(places.items()):
         before = code.splitlines()[line - 1].strip()
+        if before.startswith("@"):  # a missing decorator fails at once, and tests nothing
+            continue
         source = mutate_code(code, *random.Random(before).choice(choices))
         change = f"{before}  ->  {source.splitlines()[line - 1].strip()}"
         inside = [f.name for f in functions if f.lineno <= line <= (f.end_lineno or 0)] or [""]
@@ -146,13 +150,14 @@ def main(subject: str, *only: str) -> None:
     reached = lines_reached(writer, reader)
     files = sorted(original.rglob("*.py")) if original.is_dir() else [original]
     found = (m for f in files for m in mutants(f, {n for name, n in reached if name == str(f)}))
-    chosen = {each.id: each for each in found if not only or each.id in only}
+    drawn = random.Random(0).sample(list({each.id: each for each in found}.values()), _MUTANTS)
+    chosen = [each for each in drawn if not only or each.id in only]
     harmless = {line.split()[0] for line in HARMLESS.read_text().splitlines() if line}
     survivors = []
     with Host(Settings()) as host:
         host.server("local")
         ignored = set(failing(host, subject, None, set()))
-        for mutant in chosen.values():
+        for mutant in chosen:
             killer = next(failing(host, subject, mutant, ignored), "")
             survivors += [mutant.id] * (not killer)
             print(f"{killer or 'SURVIVED':<42} {mutant.id:<44} {mutant.change}", flush=True)

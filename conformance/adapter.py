@@ -126,11 +126,19 @@ class Manager(Target):
 
     `open(at, states, keep)` builds one, and `open_async` one that saves in the background. The
     other functions get what those return. `load(manager, None)` resumes. `distributed` says that
-    it runs in a process group, and coordinates its ranks.
+    it runs in a process group, and coordinates its ranks. `keeps` is the number of steps that it
+    keeps, if that is fixed. Without `loads_by_number`, it is only ever asked to resume.
     """
 
     kind = "manager"
-    guarantees = ("damaged-step-fallback", "rollback-safe", "resumes-after-export")
+    guarantees = (
+        "damaged-step-fallback",
+        "rollback-safe",
+        "resumes-after-export",
+        "per-rank-state",
+        "durable",
+        "two-jobs-safe",
+    )
 
     open: Callable[[Location, dict[str, Any], int], Any]
     open_async: Callable[[Location, dict[str, Any], int], Any] | None = None
@@ -141,9 +149,13 @@ class Manager(Target):
     export: Callable[[Any, int], object] | None = None
     step_name: Callable[[int], str] | None = None
     distributed: bool = False
+    keeps: int | None = None
+    loads_by_number: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.keeps is not None and not (isinstance(self.keeps, int) and self.keeps > 0):
+            raise UsageError(f"keeps= must be a positive number of steps, not {self.keeps!r}.")
         optional = [
             o for o in ("open_async", "export", "step_name") if getattr(self, o) is not None
         ]

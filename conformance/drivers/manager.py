@@ -100,6 +100,10 @@ class ManagerDriver(Workspace):
         """For each way to open the manager, whether it is `open_async`."""
         return (False, True) if self.adapter.open_async else (False,)
 
+    def kept(self, keep: int) -> int:
+        """How many steps the manager keeps when it is given this count."""
+        return self.adapter.keeps or keep
+
     def unopened(self, background: bool = False, world: int = 1, host: int | None = None) -> Job:
         """By default, each job of a check is on the other host than the one before."""
         spawns = self.remembered(f"spawns {background}", lambda: self._spawns(background))
@@ -121,11 +125,17 @@ class ManagerDriver(Workspace):
 
     @contextmanager
     def job(
-        self, at: Location, *, keep: int = 2, background: bool = False, world: int = 1
+        self,
+        at: Location,
+        *,
+        keep: int = 2,
+        background: bool = False,
+        world: int = 1,
+        layout: str = "",
     ) -> Iterator[TrainingJob]:
         try:
             with self.unopened(background, world) as job:
-                job.on_each(lambda: Trainer(self.adapter, at).open(keep, background))
+                job.on_each(lambda: Trainer(self.adapter, at, layout).open(keep, background))
                 yield TrainingJob(self, job, at)
         finally:
             self.medium.injector.disarm()
@@ -157,7 +167,8 @@ class ManagerDriver(Workspace):
         return self.loads(at, None)[0]
 
     def must_hold(self, at: Location, *stamps: Stamp) -> None:
-        """A restarted job resumes from the last of these, and can load each by number."""
+        """A restarted job resumes from the last of these, and can load each that it keeps."""
+        stamps = stamps[-self.kept(len(stamps)) :]
         newest, *older = reversed(stamps)
         loaded = self.loads(at, None, *(stamp.step for stamp in older))
         for each, stamp in zip(loaded, (newest, *older), strict=True):

@@ -21,8 +21,11 @@ class Loaded:
     stamp: Stamp = BLANK
     error: str = ""  # what it raised
     wrong: str = ""  # how the states are not those of any one save
+    asked: bool = True  # False for a load by number, from a manager that has none
 
     def must_be(self, *allowed: Stamp) -> Stamp:
+        if not self.asked:
+            return allowed[0]
         if self.error:
             raise Violation(Outcome.UNLOADABLE, f"{self.call} raised {self.error}.")
         if self.wrong:
@@ -46,9 +49,11 @@ class Loaded:
 class Trainer:
     current: "Trainer"  # the last one made in this process
 
-    def __init__(self, adapter: Manager, at: Location) -> None:
-        self._adapter, self._at = adapter, at
-        self._state = Stamped(tensors_only="non-tensor-values" in adapter.limits)
+    def __init__(self, adapter: Manager, at: Location, state: Any = "") -> None:
+        """`state` is a `RealRun`, or the layout of a stamped state."""
+        self._adapter, self._at, self._state = adapter, at, state
+        if isinstance(state, str):
+            self._state = Stamped(tensors_only="non-tensor-values" in adapter.limits, layout=state)
         self.manager: Any = None
         Trainer.current = self
 
@@ -85,6 +90,8 @@ class Trainer:
 
     def load(self, step: int | None = None) -> Loaded:
         call = "A resume" if step is None else f"load({step})"
+        if step is not None and not self._adapter.loads_by_number:
+            return Loaded(call, asked=False)
         self._state.become(BLANK)
         channel.doing("resuming" if step is None else f"loading step {step}")
         try:

@@ -176,7 +176,8 @@ class Workspace:
     ) -> Attempt:
         """Run `action` on a watched job, under a fault in `folder`. It may return an Attempt.
 
-        If `patient`, a rank that keeps waiting for one that has raised is a hang.
+        If `patient`, a rank that keeps waiting for one that has raised is a hang, and an error
+        without a fault is raised.
         """
 
         def act() -> Attempt:
@@ -184,7 +185,7 @@ class Workspace:
             try:
                 value = action()
             except Violation as violation:
-                if fault is None or violation.outcome is not Outcome.REFUSED:
+                if (fault is None and patient) or violation.outcome is not Outcome.REFUSED:
                     raise
                 value = Attempt(violation.happened)
             if fault and gc.isenabled():

@@ -9,10 +9,11 @@ from conformance.states.tensors import bits
 
 def missing_data(clean: CleanRun) -> Iterator[Series]:
     def forms(name: str, data: bytes) -> Iterator[tuple[str, str, bytes | None]]:
-        yield name, "was deleted", None
-        size = len(data)
+        """Without its pointer, or with an empty database, a folder may rightly look new."""
+        size, is_rewritten = len(data), name in clean.before
+        yield from [(name, "was deleted", None)] * (not is_rewritten)
         for cut in sorted(clean.driver.by_profile({size // 2}, {0, size // 2, size - 4, size - 1})):
-            if 0 <= cut < size:
+            if int(is_rewritten and size >= 4096) <= cut < size:
                 yield name, f"was cut from {size} to {cut} bytes", data[:cut]
 
     yield _series(clean, (form for file in _files(clean) for form in forms(*file)))

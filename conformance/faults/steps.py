@@ -30,7 +30,9 @@ class Steps(Scenario[Restarted]):
     history: tuple[int, ...] = (10, 20, 30)
     rollback: int | None = None
     saves: tuple[int, ...] = (40,)
+    take: int = 1  # of the steps that it saves
     then: str = "wait()"  # or "close()" or "the next save": what follows a save under an error
+    closes: bool = True
 
     @property
     def old(self) -> Stamp:
@@ -38,19 +40,25 @@ class Steps(Scenario[Restarted]):
 
     @property
     def new(self) -> Stamp:
-        return Stamp(self.saves[-1])
+        return Stamp(self.saves[-1], self.take)
 
     @property
     def title(self) -> str:
         start = f" and a rollback to {self.rollback}" * (self.rollback is not None)
+        verb = ("saving", "saving again")[self.take > 1] if self.closes else "only saving"
         return (
-            f"saving {' and '.join(map(str, self.saves))} with{' open_async and' * self.background}"
+            f"{verb} {' and '.join(map(str, self.saves))} with{' open_async and' * self.background}"
             f" keep={self.keep}, after steps {list(self.history)}{start}"
         )
 
+    @property
+    def is_main(self) -> bool:
+        return self == Steps(self.driver, background=self.driver.modes[-1])
+
     def prepare(self, folder: Location) -> None:
         keep = self.keep if self.rollback is None else len(self.history)
-        self.driver.run(folder, *self.history, keep=keep)
+        more = range(1, min(self.driver.kept(keep), 9) - len(self.history) + 1)  # to fill the count
+        self.driver.run(folder, *more, *self.history, keep=keep)
 
     def start(self) -> Job:
         return self.driver.unopened(self.background, host=1)
@@ -59,9 +67,10 @@ class Steps(Scenario[Restarted]):
         trainer = Trainer(self.driver.adapter, folder)
         trainer.open(self.keep, self.background)
         trainer.load(self.rollback)
-        if fault is None or fault.kills:
-            trainer.store(*map(Stamp, self.saves))
-            trainer.close()
+        if fault is None or fault.kills or not self.closes:
+            trainer.store(*(Stamp(step, self.take) for step in self.saves))
+            if self.closes:
+                trainer.close()
             return Attempt()
         sequel = {
             "wait()": trainer.wait,
@@ -88,7 +97,7 @@ class Steps(Scenario[Restarted]):
 
     def wants(self, fault: Fault) -> bool:
         if self.then == "wait()":
-            return fault.effect is not Effect.READS and not fault.rare
+            return fault.effect is not Effect.READS and (self.is_main or not fault.rare)
         return (
             fault.effect is Effect.STORES
             and not fault.rare
@@ -99,14 +108,38 @@ class Steps(Scenario[Restarted]):
         """The default profile sweeps one scenario whole, and samples the others."""
         if self.then != "wait()":
             return self.driver.by_profile(1, 3, ALL, remote=2)
-        main = self == Steps(self.driver, background=self.driver.modes[-1])
+        main = self.is_main
         quick, local, remote = {
             "states": (6, 48 if main else 16, 0),
             "kills": (3, 30 if main else 10, 30 if main else 4),
-            "errors": (4, 16 if main else 8, 13 if main else 4),
+            "errors": (4, 48 if main else 8, 13 if main else 4),
             "damages": (4, 18, 18),
         }[what]
         return self.driver.by_profile(quick, local, ALL - 1, remote=remote)
+
+
+class Resume(Steps):
+    """Its reads fail. If it returns, the job saves the step after the one that it got."""
+
+    @property
+    def title(self) -> str:
+        return f"a resume after steps {list(self.history)}"
+
+    def act(self, folder: Location, fault: Fault | None) -> Attempt:
+        (trainer := Trainer(self.driver.adapter, folder)).open(self.keep, self.background)
+        resumed = trainer.load()
+        if fault is not None:
+            self.driver.medium.injector.lift()
+            if not (resumed.error or resumed.wrong):
+                attempt(lambda: trainer.store(Stamp(resumed.stamp.step + 1)))
+            attempt(trainer.close)
+        return Attempt(value=resumed)
+
+    def wants(self, fault: Fault) -> bool:
+        return fault.effect is Effect.READS
+
+    def most(self, what: str) -> int:
+        return self.driver.by_profile(4, 32, ALL, remote=12)
 
 
 def plain_saves(manager: ManagerDriver) -> list[Steps]:

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from conformance.media.operations import KILL, Effect, Fault, Operation
+from conformance.media.operations import KILL, PAUSE, Effect, Fault, Operation
 from conformance.media.snapshots import without_tokens
 from conformance.process import daemons
 
 # A correct target waits for held work, so a hold has to give way. It can only end in a pass.
 PATIENCE_SECONDS = 0.3
+_PAUSE_SECONDS = 2.0
 _PEER_SECONDS = 3.0
 _SETTLE_SECONDS = 120
 
@@ -47,7 +48,9 @@ class Injector:
 
     def lift(self) -> None:
         """Inject nothing more."""
-        self._fault = None
+        with self._changed:
+            self._fault = None
+            self._changed.notify_all()
 
     def log(self) -> list[Operation]:
         return list(self._log)
@@ -101,7 +104,10 @@ class Injector:
                 return KILL  # a dead job does nothing more
             elif not fault.lasting or str(operation) != str(self._victim):
                 return ""
-            return self._fire(fault, operation)
+            if (action := self._fire(fault, operation)) != PAUSE:
+                return action
+            self._changed.wait_for(lambda: self._fault is not fault, _PAUSE_SECONDS)
+            return ""
 
     def kill(self) -> None:
         """A fault at a step of the protocol kills only its own rank. Any other kills all."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 INJECTED = "injected by dcp-conformance"
-KILL, KILL_AFTER, RAISE = "kill", "kill after", "raise"  # actions that every medium has
+# The actions that every medium has. A pause lasts until the fault is lifted, or for a moment.
+KILL, KILL_AFTER, RAISE, PAUSE = "kill", "kill after", "raise", "pause"
 
 
 class Effect(Enum):

@@ -52,10 +52,10 @@ def shape(snapshot: Snapshot, known: Collection[str] | None = None) -> Hashable:
     return tuple(sorted((names[name], e.kind, len(e.data)) for name, e in snapshot.items()))
 
 
-def retimed(snapshot: Snapshot, *, reverse: bool) -> Snapshot:
+def retimed(snapshot: Snapshot, *, reverse: bool, shift: int = 0) -> Snapshot:
     """With file times that run backwards, or that are all the same, as after a copy."""
     times = sorted({entry.time for entry in snapshot.values()})
-    new = {time: times[0] - n * 10**9 * reverse for n, time in enumerate(times) if time}
+    new = {time: times[-1] + shift - n * 10**9 * reverse for n, time in enumerate(times) if time}
     return {name: replace(entry, time=new.get(entry.time, 0)) for name, entry in snapshot.items()}
 
 

@@ -4,9 +4,11 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from conformance.states.comparison import leaves, same
 from conformance.states.generations import State
+from conformance.states.shards import mesh, shard
 from conformance.states.tensors import values
 
 
@@ -38,10 +40,18 @@ class _Part:
 
 
 class Stamped:
-    """`states` has a module and two other Stateful objects."""
+    """`states` has a module and two other Stateful objects.
 
-    def __init__(self, *, tensors_only: bool) -> None:
-        self._tensors_only = tensors_only
+    The `layout` "sharded" cuts the optimizer's tensor over the ranks, and "per rank" gives each
+    rank its own `train_state`.
+    """
+
+    def __init__(self, *, tensors_only: bool, layout: str = "") -> None:
+        self._tensors_only, self._rank = (
+            tensors_only,
+            dist.get_rank() if layout == "per rank" else 0,
+        )
+        self._mesh = mesh() if layout == "sharded" else None
         blank = self._content(BLANK)
         model = torch.nn.Module()
         for name, tensor in blank.pop("model").items():
@@ -82,9 +92,12 @@ class Stamped:
             "optimizer": {"exp_avg": tensor(1200)},
             "train_state": {"rng": tensor(8)},
         }
+        content["train_state"]["rng"][2:] += self._rank
+        if self._mesh:
+            content["optimizer"]["exp_avg"] = shard(tensor(1200), self._mesh, 0)
         if not self._tensors_only:
             content["optimizer"]["history"] = list(stamp)
-            content["train_state"]["position"] = f"{stamp.step} {stamp.take}"
+            content["train_state"]["position"] = f"{stamp.step} {stamp.take} {self._rank}"
         return content
 
 
@@ -92,7 +105,7 @@ def _claim(value: Any) -> Stamp | None:
     try:
         if isinstance(value, torch.Tensor):
             value = value.flatten()[:2].tolist()
-        step, take = map(int, value.split() if isinstance(value, str) else value)
+        step, take = map(int, value.split()[:2] if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
         return None
     return Stamp(step, take) if max(abs(step), abs(take)) < 2**24 else None

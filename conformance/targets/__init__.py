@@ -23,6 +23,9 @@ BUILT_IN: dict[str, tuple[str, str | None]] = {
     "reference-manager-native": ("native:manager", "native"),
     "torchtitan": ("titan:manager", None),
     "torchtitan-native": ("titan_native:manager", None),
+    "transformers": ("transformers:manager", "transformers"),
+    "accelerate": ("accelerate:manager", "accelerate"),
+    "lightning": ("lightning:manager", "lightning"),
     "native-local": ("native:local", "native"),
     "reference-native-s3": ("native:s3", "native"),
 }

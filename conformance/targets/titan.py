@@ -4,7 +4,13 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torchtitan.components.checkpointer import CheckpointManager
 
 from conformance.adapter import Location, Manager
@@ -18,6 +24,20 @@ class _Nothing:
         """There is nothing to restore."""
 
 
+class _Optimizers:
+    """What torchtitan's trainer hands over: an optimizer's state by name, made before any load."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        self._both = model, optimizer
+        self._options = StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def state_dict(self) -> Any:
+        return get_optimizer_state_dict(*self._both, options=self._options)
+
+    def load_state_dict(self, state: Any) -> None:
+        set_optimizer_state_dict(*self._both, state, options=self._options)
+
+
 def _open(
     manager: Any,
     settings: dict[str, Any],
@@ -28,7 +48,9 @@ def _open(
 ) -> Any:
     if not dist.is_initialized():  # retention asks for the rank
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    progress = states["train_state"]
+    progress, optimizer = states["train_state"], states["optimizer"]
+    if isinstance(optimizer, torch.optim.Optimizer):
+        optimizer = _Optimizers(states["model"], optimizer)
     if any(field.name == "enable" for field in dataclasses.fields(manager.Config)):  # 0.3
         settings = {**settings, "enable": True}
         arguments = {**arguments, "dataloader": progress, "states": {}}
@@ -37,7 +59,7 @@ def _open(
     return manager(
         manager.Config(folder=at.uri, interval=1, keep_latest_k=keep, **settings),
         model_parts=[states["model"]],
-        optimizers=states["optimizer"],
+        optimizers=optimizer,
         lr_schedulers=_Nothing(),
         sd_adapter=None,
         **arguments,

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import boto3
+
 from conformance import Storage
 from tests.planted import plant
 
@@ -262,3 +264,43 @@ class SetsNeighboursAside(Local):
         super().rename(source, target, **options)
         for each in aside:
             os.rename(f"{each}.aside", each)
+
+
+@breaks("failed-delete-is-reported", "wrong-data", "It returned, and .* stayed")
+class IgnoresErrorsWhileDeleting(Local):
+    def rmdir(self, path):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class Borrowed(io.RawIOBase):
+    def __init__(self, file):
+        self.seek, self.readinto = file.seek, file.readinto
+
+
+@breaks("threads-read-at-once", "wrong-data", "On one of 4 threads, a read at")
+class KeepsOneHandleOfAFile(Local):
+    def stream_read(self, path, read_args=None):
+        return Borrowed(vars(self).setdefault("files", {}).setdefault(path, io.FileIO(path)))
+
+
+def ignoring_refused_keys(at):
+    from reference_impl.native_s3 import S3StorageConfig
+
+    class Ignoring(S3StorageConfig):
+        def create_storage(self):
+            storage, s3 = super().create_storage(), boto3.client("s3")
+
+            def rmdir(path):
+                bucket, _, key = storage.remap_path(path).removeprefix("s3://").partition("/")
+                listed = s3.list_objects_v2(Bucket=bucket, Prefix=f"{key}/")["Contents"]
+                keys = [{"Key": entry["Key"]} for entry in listed]
+                s3.delete_objects(Bucket=bucket, Delete={"Objects": keys})
+
+            storage.rmdir = rmdir
+            return storage
+
+    return Ignoring(endpoint_url=at.endpoint_url)
+
+
+bulk = Storage(name="bulk", medium="s3", config=ignoring_refused_keys)
+plant("storage.failed-delete-is-reported", "wrong-data", r"one 200 .*\['step/a'\] stayed", "bulk")

@@ -107,7 +107,9 @@ def load_during_save_is_whole(manager: ManagerDriver) -> None:
 
 def failing_saves(manager: ManagerDriver) -> list[Steps]:
     saves = plain_saves(manager)[-1 if manager.has(Feature.REMOTE) else 0 :]
-    return [*saves, *(replace(saves[-1], then=then) for then in ("close()", "the next save"))]
+    # The next save may rightly delete or hide the one in question.
+    more = ["the next save"] * (manager.kept(2) > 1 and manager.adapter.loads_by_number)
+    return [*saves, *(replace(saves[-1], then=then) for then in ("close()", *more))]
 
 
 @check(
@@ -124,7 +126,8 @@ def failed_save_is_reported(manager: ManagerDriver) -> None:
     def rule(trial: Trial[Restarted]) -> None:
         if not trial.attempt.error:
             with after(f"The job went on to {trial.scenario.then}. Nothing raised."):
-                trial.restart.by_number.must_be(trial.scenario.new)
+                by_number, resumed = trial.restart.by_number, trial.restart.resumed
+                (by_number if by_number.asked else resumed).must_be(trial.scenario.new)
 
     sweep(failing_saves(manager), failed_writes, rule=rule)
 

@@ -1,5 +1,6 @@
 """What the next job gets after a kill."""
 
+from conformance.adapter import Manager
 from conformance.checks.registry import check
 from conformance.drivers.manager import ManagerDriver
 from conformance.faults.kills import kills
@@ -12,6 +13,10 @@ from conformance.states.stamped import Stamp
 
 def old_or_new(trial: Trial[Restarted]) -> None:
     trial.restart.resumed.must_be(trial.scenario.old, trial.scenario.new)
+
+
+def can_roll_back(adapter: Manager) -> bool:
+    return adapter.loads_by_number and (adapter.keeps or 3) >= 3
 
 
 @check(
@@ -66,6 +71,7 @@ def work_goes_on_after_a_crash(manager: ManagerDriver) -> None:
 @check(
     "manager.half-deleted-step-is-never-chosen",
     likely="A step's data goes before its marker. Remove the marker first, or rename it away.",
+    only_if=lambda adapter: (adapter.keeps or 2) < 10,
     shares=SHARED,
 )
 def half_deleted_step_is_never_chosen(manager: ManagerDriver) -> None:
@@ -80,10 +86,12 @@ def half_deleted_step_is_never_chosen(manager: ManagerDriver) -> None:
         if trial.restart.doomed:
             trial.restart.doomed.must_raise_or_be(Stamp(trial.scenario.history[-2]))
 
+    rollback = Steps(manager, rollback=10, saves=(11, 12), may_refuse=True)
     sweep(
-        [*plain_saves(manager), Steps(manager, rollback=10, saves=(11, 12), may_refuse=True)],
+        [*plain_saves(manager), *[rollback] * can_roll_back(manager.adapter)],
         kills,
         rule=rule,
         where=lambda trial: trial.clean.is_deleting(trial.state.snapshot),
-        otherwise="Nothing was deleted in four saves with keep=2. Pass `keep` to the manager.",
+        otherwise="Nothing was deleted in four saves with keep=2. Pass `keep` to the manager, or"
+        " give the adapter keeps=.",
     )

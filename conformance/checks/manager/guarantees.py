@@ -1,12 +1,19 @@
 """What a manager may promise beyond the required rules."""
 
-from conformance.checks.manager.crashes import old_or_new
+from concurrent.futures import ThreadPoolExecutor
+
+from conformance.checks.manager.crashes import can_roll_back, old_or_new
 from conformance.checks.registry import check
 from conformance.drivers.manager import ManagerDriver, in_mode
+from conformance.drivers.trainer import Trainer, attempt
 from conformance.faults.damage import missing_data
-from conformance.faults.steps import Steps
-from conformance.faults.sweep import sweep
+from conformance.faults.power_loss import power_loss, power_loss_after_errors
+from conformance.faults.scenario import clean_run, never_fired
+from conformance.faults.steps import Restarted, Steps
+from conformance.faults.sweep import SHARED, Trial, sweep
 from conformance.findings import NotRun, after
+from conformance.media.operations import PAUSE, Effect, Fault
+from conformance.process.gates import eventually
 from conformance.states.stamped import Stamp
 
 
@@ -14,6 +21,7 @@ from conformance.states.stamped import Stamp
     "manager.damaged-step-falls-back",
     likely="The newest committed step is the only one tried. Go on to the step before it.",
     guarantee="damaged-step-fallback",
+    shares=SHARED,
 )
 def damaged_step_falls_back(manager: ManagerDriver) -> None:
     """With any one file of the newest step missing or truncated, a resume gives a whole step."""
@@ -25,6 +33,7 @@ def damaged_step_falls_back(manager: ManagerDriver) -> None:
     likely="Steps beyond the rollback still count as the newest, so they fill the keep count and"
     " win the resume.",
     guarantee="rollback-safe",
+    only_if=can_roll_back,
 )
 def new_work_survives_rollback(manager: ManagerDriver) -> None:
     """After a rollback to an earlier step, new saves are kept, and a restart resumes from them.
@@ -70,3 +79,72 @@ def resumes_after_export(manager: ManagerDriver) -> None:
                 job.finish()
             manager.resume(at).must_be(Stamp(20), Stamp(25))
         manager.trial(background)
+
+
+@check(
+    "manager.survives-power-loss",
+    likely="Fsync each file, then its folder, and the marker and the folders above it too, before"
+    " wait() returns and before an older step is deleted.",
+    guarantee="durable",
+)
+def survives_power_loss(manager: ManagerDriver) -> None:
+    """A step that was acknowledged survives power loss, also if an fsync had failed."""
+
+    def rule(trial: Trial[Restarted]) -> None:
+        trial.restart.resumed.must_be(trial.scenario.new)
+
+    saves = [Steps(manager, background=background, closes=False) for background in manager.modes]
+    sweep(saves, power_loss, rule=rule)
+    sweep(saves[-1:], power_loss, power_loss_after_errors, rule=rule)
+
+
+def overlap(manager: ManagerDriver, at: Location, pause: Fault, second: Stamp) -> list[Stamp]:
+    """A second job lives its whole life while the first is paused. Returns what is acknowledged."""
+    injector = manager.medium.injector
+
+    def live(stamp: Stamp) -> None:
+        (trainer := Trainer(manager.adapter, at)).open(2, False)
+        trainer.load()
+        trainer.store(stamp)
+        attempt(trainer.close)
+
+    with (
+        manager.unopened(host=1) as one,
+        manager.unopened(host=0) as two,
+        ThreadPoolExecutor() as pool,
+    ):
+        injector.arm(None, "", ())
+        first = pool.submit(manager.inject, pause, one, at, lambda: live(Stamp(40)))
+        eventually(lambda: first.done() or injector.fired(), 4 * manager.timeout)
+        error = attempt(lambda: two.do(lambda: live(second)))
+        injector.lift()
+        if (ended := first.result()).violation or not ended.fired:
+            raise ended.violation or never_fired(pause)
+    return [Stamp(40)] * ended.returned + [second] * (not error)
+
+
+@check(
+    "manager.two-jobs-lose-nothing",
+    likely="Two jobs share a temporary name, or one takes the other's save for debris. Lock the"
+    " folder, or give each save names of its own.",
+    guarantee="two-jobs-safe",
+)
+def two_jobs_lose_nothing(manager: ManagerDriver) -> None:
+    """With two jobs on one folder, a resume gives a whole step, none older than was acknowledged.
+
+    One job is paused in its save, while the other resumes and saves the same step or a later one.
+    Either may be refused.
+    """
+    clean = clean_run(Steps(manager))
+    pauses = [a.doing(PAUSE, "before {}") for a in clean.aims if a.aim and a.aim.writes]
+    pauses = [fault for fault in pauses if fault.effect is Effect.STORES and fault.nth == 1]
+    for pause in manager.sample(pauses, manager.by_profile(1, 5, 99, remote=2)):
+        for second in (Stamp(40, take=2), Stamp(50)):
+            with after(f"A job saving step 40 was paused {pause}, and another saved {second}."):
+                acknowledged = overlap(manager, clean.put_back(clean.before), pause, second)
+                least = max([Stamp(30), *acknowledged]).step
+                whole = (each for each in (Stamp(30), Stamp(40), second) if each.step >= least)
+                manager.resume(clean.folder).must_be(*whole)
+            manager.trial((pause.story, second))
+    if not pauses:
+        raise NotRun("The save could not be paused: it writes only through native code.")

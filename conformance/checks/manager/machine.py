@@ -93,7 +93,7 @@ class Run(World):
 
     def load(self, by_number: bool) -> None:
         self.settle()
-        if by_number:
+        if by_number and self.manager.adapter.loads_by_number:
             self.job.load(self.latest.step).must_be(self.latest)
         else:
             self.good = self.latest = self.job.load().must_be(*self.resumable())
@@ -126,7 +126,7 @@ class Run(World):
 def any_history_resumes(manager: ManagerDriver) -> None:
     """After any history, a resume gives the newest acknowledged step or a later complete one.
 
-    A state machine mixes saves, kills, failed writes, restarts, loads and foreign entries, with
+    Hypothesis mixes saves, kills, failed writes, restarts, loads and foreign entries, with
     keep=2. Each history starts with a save of step 1. A save's first argument is how many steps
     the job has trained since, and its second picks the operation that the fault hits.
     """

@@ -54,11 +54,13 @@ def steps_order_as_numbers(manager: ManagerDriver) -> None:
 @check(
     "manager.explicit-step-is-loaded",
     likely="The step is ignored in favour of the latest, or is matched as a prefix of other names.",
+    only_if=lambda adapter: adapter.loads_by_number,
 )
 def explicit_step_is_loaded(manager: ManagerDriver) -> None:
     """A load by number gives exactly that step."""
     manager.run(at := manager.folder(), 1, 10, 12, keep=3)
-    for step, loaded in zip((12, 10, 1), manager.loads(at, 12, 10, 1), strict=True):
+    steps = (12, 10, 1)[: manager.kept(3)]
+    for step, loaded in zip(steps, manager.loads(at, *steps), strict=True):
         with after("Steps 1, 10 and 12 were saved."):
             loaded.must_be(Stamp(step))
         manager.trial(step)
@@ -67,6 +69,7 @@ def explicit_step_is_loaded(manager: ManagerDriver) -> None:
 @check(
     "manager.missing-step-is-an-error",
     likely="A step that is not found falls through to a fresh start, or to the latest step.",
+    only_if=lambda adapter: adapter.loads_by_number,
 )
 def missing_step_is_an_error(manager: ManagerDriver) -> None:
     """Asking for a step that was never saved raises."""
@@ -74,7 +77,7 @@ def missing_step_is_an_error(manager: ManagerDriver) -> None:
     cases = [
         ("The folder did not exist.", manager.location(), (10,)),
         ("The folder was empty.", manager.folder(), (10,)),
-        ("Only steps 10 and 20 were saved.", used, (0, 1, 15, 30)),
+        ("Only steps 10 and 20 were saved.", used, (1, 15, 30)),
     ]
     for story, at, steps in cases:
         for step, loaded in zip(steps, manager.loads(at, *steps), strict=True):

@@ -87,7 +87,7 @@ def _beside_crashed_steps(manager: ManagerDriver, kill: Fault) -> None:
                 return  # the kill came too late to spoil those steps
             job.save(Stamp(2), Stamp(3))
             job.finish()
-        manager.loads(at, 3)[0].must_be(Stamp(3))
+        manager.loads(at, 3 if manager.adapter.loads_by_number else None)[0].must_be(Stamp(3))
     manager.trial(story)
 
 

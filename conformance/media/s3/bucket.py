@@ -32,7 +32,7 @@ class Bucket:
     def restore(self, prefix: str, snapshot: Snapshot, alone: bool) -> None:
         present = self.listing(prefix) if alone else {}
         wanted = {f"{prefix}/{name}": e for name, e in snapshot.items() if e.kind == "file"}
-        self._delete(present.keys() - wanted.keys())
+        self.delete(present.keys() - wanted.keys())
         for key, entry in wanted.items():
             if self._seen.get((key, present.get(key, ""))) != entry:
                 headers = {k: v for k, v in entry.attributes if k in _HEADERS}
@@ -43,7 +43,7 @@ class Bucket:
                 self._seen[key, put["ETag"]] = entry
 
     def clear(self, prefix: str) -> None:
-        self._delete(self.listing(prefix))
+        self.delete(self.listing(prefix))
         self._seen.clear()
 
     def abort_uploads(self, prefix: str) -> None:
@@ -66,7 +66,7 @@ class Bucket:
             self._seen[key, tag] = Entry(found["Body"].read(), attributes=tuple(sorted(attributes)))
         return self._seen[key, tag]
 
-    def _delete(self, keys: Iterable[str]) -> None:
+    def delete(self, keys: Iterable[str]) -> None:
         objects = [{"Key": key} for key in keys]
         for start in range(0, len(objects), _DELETE_BATCH):
             batch = {"Objects": objects[start : start + _DELETE_BATCH], "Quiet": True}

@@ -1,5 +1,6 @@
 """A loopback reverse proxy that asks the injector about each S3 request, and does as it says."""
 
+import html
 import http.client
 import re
 import socket
@@ -74,6 +75,8 @@ class Proxy(ThreadingHTTPServer):
             response = self._refusal(request)
             if response is None and action not in (*_ERRORS, "reset", KILL):
                 response = self._forward(request, message)
+            if response is None and action == "200-error" and request.operation == "DeleteObjects":
+                self.bucket.delete(request.keys[1:])
             if action in (KILL, KILL_AFTER):
                 self.injector.kill()
             return _spoil(action, request, response)
@@ -126,9 +129,10 @@ def _error(status: int, code: str) -> Message:
 
 def _spoil(action: str, request: Request, response: Message | None) -> Message | None:
     if action == "200-error" and request.operation == "DeleteObjects":
-        key = request.keys[0].replace("&", "&amp;").replace("<", "&lt;")
+        key, *others = map(html.escape, request.keys)
+        deleted = "".join(f"<Deleted><Key>{each}</Key></Deleted>" for each in others)
         body = (
-            f"<DeleteResult><Error><Key>{key}</Key><Code>InternalError</Code>"
+            f"<DeleteResult>{deleted}<Error><Key>{key}</Key><Code>InternalError</Code>"
             "<Message>injected by dcp-conformance</Message></Error></DeleteResult>"
         ).encode()
         return Message({"Content-Length": str(len(body))}, body, status=200)

@@ -1,0 +1,93 @@
+"""States as real training has them: lazy, computed, sharded, and different on each rank."""
+
+from conformance import compat
+from conformance.adapter import Location
+from conformance.checks.manager.ranks import is_distributed
+from conformance.checks.registry import check
+from conformance.drivers.manager import ManagerDriver, in_mode, storing
+from conformance.drivers.trainer import Trainer
+from conformance.findings import after
+from conformance.states.comparison import must_equal
+from conformance.states.real import RealRun
+from conformance.states.stamped import Stamp
+
+
+def live(manager: ManagerDriver, at: Location, background: bool, lazy: bool, start: int) -> None:
+    """One job, with objects that are built anew. It resumes, trains, and saves each step."""
+    run, uninterrupted = RealRun(seed=start, lazy=lazy), RealRun(seed=0, lazy=lazy)
+    (trainer := Trainer(manager.adapter, at, run)).open(2, background)
+    if start:
+        loaded = trainer.load()
+        loaded.must_be(Stamp(start))
+        uninterrupted.become(Stamp(start))
+        must_equal(uninterrupted.flat(), run.flat(), verb="was resumed as")
+    trainer.store(*map(Stamp, range(start + 1, start + 4)))
+    uninterrupted.become(Stamp(start + 3))
+    with after("Three steps later,"):
+        must_equal(uninterrupted.flat(), run.flat(), verb="became")
+    trainer.close()
+
+
+@check(
+    "manager.resumes-real-training",
+    likely="A load fills only the entries that the new objects have already, as dcp.load does; keys"
+    " become strings; or a state dict is taken once and kept.",
+    preload=compat.COMPILER,
+    only_if=lambda adapter: "non-tensor-values" not in adapter.limits,
+)
+def resumes_real_training(manager: ManagerDriver) -> None:
+    """Training that is resumed into new objects goes on exactly as if it had not stopped.
+
+    It has AdamW, a scheduler, a random generator, an entry that a hook computes, and tensors that
+    get new memory. A second run adds entries that appear at first use, under integer keys.
+    """
+    for background, lazy in (manager.modes[0], False), (manager.modes[-1], True):
+        at, more = manager.folder(), ", with entries that appear at first use" * lazy
+        for start in (0, 3, 6):
+            story = f"A new job took over real training at step {start}{more}."
+            with in_mode(background, story), manager.unopened(background, host=0) as job:
+                job.do(lambda: live(manager, at, background, lazy, start))  # noqa: B023
+            manager.trial((lazy, start))
+
+
+@check(
+    "manager.shards-resume-or-are-refused",
+    likely="Only rank 0's shard is stored, or a rank loads the file of its own number whatever the"
+    " world size was.",
+    preload=compat.COMPILER,
+    only_if=is_distributed,
+)
+def shards_resume_or_are_refused(manager: ManagerDriver) -> None:
+    """Sharded tensors resume exactly. On another number of ranks they may be refused instead.
+
+    A manager may also refuse them at the save.
+    """
+    at = manager.folder()
+    with manager.job(at, background=manager.modes[-1], world=2, layout="sharded") as job:
+        refused = job.under(None, storing(Stamp(10))).error
+    manager.trial("saved")
+    for world in () if refused else manager.by_profile((2, 1), (2, 1, 3)):
+        with after(f"Two ranks saved shards, and {world} resumed."):
+            with manager.job(at, world=world, layout="sharded") as job:
+                resumed = job.load()
+            (resumed.must_be if world == 2 else resumed.must_raise_or_be)(Stamp(10))
+        manager.trial(world)
+
+
+@check(
+    "manager.each-rank-gets-its-own",
+    likely="All ranks write one name, or their values are taken for replicas and only one is kept.",
+    guarantee="per-rank-state",
+    only_if=is_distributed,
+)
+def each_rank_gets_its_own(manager: ManagerDriver) -> None:
+    """Values that differ by rank come back to their own rank, or the save refuses them."""
+    for background in manager.modes:
+        at = manager.folder()
+        with in_mode(background, "Each of two ranks had its own random state and data position."):
+            with manager.job(at, background=background, world=2, layout="per rank") as job:
+                refused = job.under(None, storing(Stamp(10))).error
+            if not refused:
+                with manager.job(at, world=2, layout="per rank") as job:
+                    job.load().must_be(Stamp(10))
+        manager.trial(background)

@@ -57,8 +57,8 @@ class Steps(Scenario[Restarted]):
 
     def prepare(self, folder: Location) -> None:
         keep = self.keep if self.rollback is None else len(self.history)
-        more = range(1, min(self.driver.kept(keep), 9) - len(self.history) + 1)  # to fill the count
-        self.driver.run(folder, *more, *self.history, keep=keep)
+        kept = min(self.driver.kept(keep), 9) if self.history == Steps.history else 0
+        self.driver.run(folder, *range(1, kept - 2), *self.history, keep=keep)  # a full folder
 
     def start(self) -> Job:
         return self.driver.unopened(self.background, host=1)

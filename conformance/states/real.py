@@ -18,8 +18,8 @@ class _Model(torch.nn.Module):
         self.norm = torch.nn.BatchNorm1d(6)
         self.register_buffer("average", torch.zeros(2))
         self.scale = torch.rand(2)  # only the hooks know of it
-        self._register_state_dict_hook(_add_scale)
-        self._register_load_state_dict_pre_hook(_take_scale, with_module=True)
+        self.register_state_dict_post_hook(_add_scale)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_take_scale)  # type: ignore[no-untyped-call]
 
     def loss(self, batch: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.last(self.norm(self.first(batch)).tanh()) * self.scale

@@ -1,4 +1,4 @@
-"""Lightning's Trainer with a ModelCheckpoint. A save is one more epoch of `fit`, of one idle batch."""
+"""Lightning's Trainer with a ModelCheckpoint. A save is a call of `fit` for one idle step."""
 
 import os
 from typing import Any
@@ -38,7 +38,13 @@ class _Run:
     def __init__(self, at: Location, states: dict[str, Any], keep: int) -> None:
         self.folder, self.module = at.uri, _Module(states)
         newest = ModelCheckpoint(
-            at.uri, "{number:.0f}", monitor="number", mode="max", save_top_k=keep, save_last=True
+            at.uri,
+            "{number:.0f}",
+            monitor="number",
+            mode="max",
+            save_top_k=keep,
+            save_last=True,
+            every_n_train_steps=1,
         )
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         self.trainer = lightning.Trainer(
@@ -47,13 +53,12 @@ class _Run:
 
     def save(self, step: int) -> None:
         self.module.number = step
-        self.trainer.fit_loop.max_epochs = self.trainer.current_epoch + 1
-        self.trainer.fit_loop.epoch_loop.max_steps = -1
+        self.trainer.fit_loop.epoch_loop.max_steps = self.trainer.global_step + 1
         self.trainer.fit(self.module)
 
     def load(self, step: int | None) -> None:
         named = "last" if step is None else os.path.join(self.folder, f"number={step}.ckpt")
-        self.trainer.fit_loop.max_epochs, self.trainer.fit_loop.epoch_loop.max_steps = -1, 0
+        self.trainer.fit_loop.epoch_loop.max_steps = 0
         self.trainer.fit(self.module, ckpt_path=named)
 
 

@@ -445,7 +445,7 @@ class TakesAnEmptyPointerForNone(Plain):
         return self.root / name if name else None
 
 
-@breaks("step-can-be-saved-again", "wrong-data", r"Saving again 30.*holds step 30 \(take 2\)")
+@breaks("step-can-be-saved-again", "unloadable", "Saving again 30.*truncate.*A resume raised")
 @breaks("survives-power-loss", "wrong-data", "never fsynced. A resume loaded step 30")
 @breaks("two-jobs-lose-nothing", "wrong-data", r"was paused before open.*\(take 2\)")
 class RewritesInPlace(Plain):

@@ -303,4 +303,6 @@ def ignoring_refused_keys(at):
 
 
 bulk = Storage(name="bulk", medium="s3", config=ignoring_refused_keys)
-plant("storage.failed-delete-is-reported", "wrong-data", r"one 200 .*\['step/a'\] stayed", "bulk")
+plant(
+    "storage.failed-delete-is-reported", "wrong-data", r"one 200 .*\['step/sub/c'\] stayed", "bulk"
+)

@@ -80,8 +80,9 @@ def step_can_be_saved_again(manager: ManagerDriver) -> None:
         for clean in clean_runs([again]):
             resumed = manager.resume(clean.put_back(clean.end))
             with after("Step 30 was saved a second time."):
-                if resumed.must_be(again.old, again.new) == again.new:
-                    sweep([again], kills, failed_writes, rule=rule)
+                held = resumed.must_be(again.old, again.new)
+            if held == again.new:
+                sweep([again], kills, failed_writes, rule=rule)
         manager.trial(background)
 
 

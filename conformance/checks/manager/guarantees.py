@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from conformance.adapter import Location
 from conformance.checks.manager.crashes import can_roll_back, old_or_new
 from conformance.checks.registry import check
 from conformance.drivers.manager import ManagerDriver, in_mode

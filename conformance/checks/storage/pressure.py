@@ -54,7 +54,7 @@ class Deletion(Scenario[list[str]]):
 
 @storage_check(
     "storage.failed-delete-is-reported",
-    likely="Errors are ignored, or nobody reads the list of refused keys in a bulk delete's answer.",
+    likely="Errors are ignored, or nobody reads the refused keys in a bulk delete's answer.",
 )
 def failed_delete_is_reported(storage: StorageDriver) -> None:
     """A `delete` or `rmdir` that returns has removed everything, whichever operation failed.
@@ -86,19 +86,16 @@ def threads_read_at_once(storage: StorageDriver) -> None:
     options = read_args(pre_read_full_file=False, known_size_bytes=len(data))
 
     def read(thread: int) -> None:
-        try:
-            with calling("A stream", Outcome.UNLOADABLE):
-                with shelf.call("stream_read", "file", options) as stream:
-                    for start in range(thread * piece, len(data), _THREADS * piece):
-                        stream.seek(start)
-                        with suppress(threading.BrokenBarrierError):
-                            together.wait(1)  # a storage may let only one stream be open
-                        got, expected = take(stream, piece, into=True), data[start : start + piece]
-                        must_match(
-                            f"On one of {_THREADS} threads, a read at {start}", got, expected
-                        )
-        finally:
-            together.abort()
+        with (
+            calling("A stream", Outcome.UNLOADABLE),
+            shelf.call("stream_read", "file", options) as stream,
+        ):
+            for start in range(thread * piece, len(data), _THREADS * piece):
+                stream.seek(start)
+                with suppress(threading.BrokenBarrierError):
+                    together.wait(1)  # a storage may let only one stream be open
+                got, expected = take(stream, piece, into=True), data[start : start + piece]
+                must_match(f"On one of {_THREADS} threads, a read at {start}", got, expected)
 
     sys.setswitchinterval(1e-5)
     with ThreadPoolExecutor(_THREADS) as pool:

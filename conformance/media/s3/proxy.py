@@ -76,7 +76,7 @@ class Proxy(ThreadingHTTPServer):
             if response is None and action not in (*_ERRORS, "reset", KILL):
                 response = self._forward(request, message)
             if response is None and action == "200-error" and request.operation == "DeleteObjects":
-                self.bucket.delete(request.keys[1:])
+                self.bucket.delete(request.keys[:-1])
             if action in (KILL, KILL_AFTER):
                 self.injector.kill()
             return _spoil(action, request, response)
@@ -129,7 +129,7 @@ def _error(status: int, code: str) -> Message:
 
 def _spoil(action: str, request: Request, response: Message | None) -> Message | None:
     if action == "200-error" and request.operation == "DeleteObjects":
-        key, *others = map(html.escape, request.keys)
+        *others, key = map(html.escape, request.keys)
         deleted = "".join(f"<Deleted><Key>{each}</Key></Deleted>" for each in others)
         body = (
             f"<DeleteResult>{deleted}<Error><Key>{key}</Key><Code>InternalError</Code>"

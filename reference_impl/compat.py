@@ -19,7 +19,12 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's values, outside autograd and sharing the tensor's memory."""
     if isinstance(tensor, ShardedTensor):
         raise TypeError("the manager does not support ShardedTensor; use DTensor")
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+    return held_part(tensor).detach()
+
+
+def held_part(tensor: torch.Tensor) -> torch.Tensor:
+    """The very object that holds this rank's values."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def map_local(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

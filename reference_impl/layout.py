@@ -1,19 +1,26 @@
 """The stored format: stock DCP, plus checksums in places that a stock reader ignores.
 
-Each item's extent carries its XXH3 digest as an extra attribute. The metadata pickle is
-followed by a trailer with its own digest; unpickling stops before it.
+Each item's extent carries its XXH3 digest as an extra attribute. That of a large tensor also says
+where its values lie in the `torch.save` record, so that reading them needs no parsing. The metadata
+pickle is followed by a trailer with its own digest; unpickling stops before it.
 """
 
+import io
 import pickle
+import pickletools
 import re
+import sys
 from typing import Any, TypeVar
 
+import torch
 import xxhash
 from torch.distributed.checkpoint import Metadata
 
 from reference_impl.compat import stock_extent
+from reference_impl.stores.base import Source
 
 T = TypeVar("T")
+Values = tuple[int, str, tuple[int, ...], str]  # offset, dtype, shape and byte order
 
 _TRAILER = b"\nxxh3-v1:"
 _DIGEST_BYTES = 8
@@ -40,10 +47,31 @@ def owner(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def extent(file: str, offset: int, length: int, digest: int) -> Any:
+def extent(file: str, offset: int, length: int, digest: int, values: Values | None = None) -> Any:
     stored = stock_extent(file, offset, length)
     stored.xxh3 = digest
+    if values is not None:
+        stored.values = values
     return stored
+
+
+def describe_values(tensor: torch.Tensor, start: int) -> Values | None:
+    """For a contiguous tensor whose bytes begin at `start` of its record."""
+    if type(tensor) is not torch.Tensor or tensor.is_quantized:
+        return None
+    return start, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), sys.byteorder
+
+
+def tensor_in(stored: Any, data: memoryview) -> torch.Tensor:
+    """The tensor in a record. It may share `data`'s memory, so use it before `data` changes."""
+    start, dtype, shape, byte_order = getattr(stored, "values", (0, "", (), None))
+    if byte_order != sys.byteorder:
+        tensor: torch.Tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        return tensor
+    count = torch.Size(shape).numel()
+    return torch.frombuffer(data, dtype=getattr(torch, dtype), count=count, offset=start).view(
+        shape
+    )
 
 
 def verify(stored: Any, data: memoryview, what: str) -> None:
@@ -51,6 +79,23 @@ def verify(stored: Any, data: memoryview, what: str) -> None:
     digest = getattr(stored, "xxh3", None)
     if digest is not None and xxhash.xxh3_64_intdigest(data) != digest:
         raise CorruptCheckpointError(f"{what} in {stored.relative_path} fails its checksum")
+
+
+def fill(source: Source, data: memoryview) -> bool:
+    """False if `source` ends first."""
+    while data and (count := source.readinto(data)):
+        data = data[count:]
+    return not data
+
+
+def is_torn(pickled: bytes) -> bool:
+    """Whether no process at all could unpickle it. Nothing is imported or run to find out."""
+    try:
+        for _ in pickletools.genops(pickled):
+            pass
+    except ValueError:
+        return True
+    return False
 
 
 def encode_metadata(metadata: Metadata) -> bytes:
@@ -68,12 +113,15 @@ def seal(pickled: bytes) -> bytes:
 def unseal(data: bytes, kind: type[T], what: str) -> T:
     """Unpickle `data`, after checking its trailer if it has one."""
     body, digest = data[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
-    if body.endswith(_TRAILER) and xxhash.xxh3_64_digest(body[: -len(_TRAILER)]) != digest:
+    sealed = body.endswith(_TRAILER)
+    if sealed and xxhash.xxh3_64_digest(body[: -len(_TRAILER)]) != digest:
         raise CorruptCheckpointError(f"{what} fails its checksum")
     try:
         value = pickle.loads(data)
     except Exception as error:
-        # Bad bytes can raise nearly anything, even ImportError or MemoryError.
+        # A whole pickle may name a class that this process lacks, or that has changed.
+        if sealed or not is_torn(data):
+            raise
         raise CorruptCheckpointError(f"{what} cannot be decoded: {error!r}") from error
     if not isinstance(value, kind):
         raise CorruptCheckpointError(f"{what} holds a {type(value).__name__}, not {kind.__name__}")

@@ -3,6 +3,7 @@
 import os
 
 from reference_impl import stores
+from reference_impl.stores.base import Store
 
 
 class Located:
@@ -23,6 +24,6 @@ class Located:
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return stores.supports(checkpoint_id)
 
-    def _store(self) -> stores.Store:
+    def _store(self) -> Store:
         """Opened for each use, so that the object holds no connection and can be pickled."""
-        return stores.open_store(self.checkpoint_id, self.endpoint_url)
+        return stores.Opener(self.endpoint_url).store(self.checkpoint_id)

@@ -5,6 +5,7 @@ one copies its objects, with `metadata.pkl` last, so a partial copy never looks 
 """
 
 import errno
+import fnmatch
 import io
 import os
 from contextlib import closing
@@ -19,6 +20,7 @@ from reference_impl.stores.s3 import S3Store, Upload, client, error_code, split_
 
 __all__ = ["S3StorageConfig"]
 
+_METADATA = "metadata.pkl"
 _READ_AHEAD = 64 << 10  # zip and pickle readers make many tiny reads
 
 
@@ -88,10 +90,7 @@ class _S3Storage(Storage):
 
     def rmdir(self, path: Path) -> None:
         self._require_folder(path)
-        folder = self._folder(path)
-        names = folder.descendants()
-        folder.delete(filter(_commits, names))
-        folder.delete(name for name in names if not _commits(name))
+        self._folder(path).delete_all([_METADATA])
 
     def rename(
         self,
@@ -129,10 +128,16 @@ class _S3Storage(Storage):
         self.rmdir(src_path)
 
     def ls(self, path: Path) -> list[str]:
-        folders, files = self._folder(path).children()
-        if not folders and not files:
+        listing = self._folder(path).listing()
+        if not listing.folders and not listing.files:
             self._require_folder(path)
-        return sorted({*folders, *files})
+        return sorted({*listing.folders, *listing.files})
+
+    def glob(self, pattern: str) -> list[str]:
+        """The inherited one takes a failed listing for an empty folder."""
+        folder, name = os.path.split(pattern)
+        names = self.ls(Path(folder)) if self.isdir(Path(folder)) else []
+        return [os.path.join(folder, match) for match in fnmatch.filter(names, name)]
 
     def exists(self, path: Path) -> bool:
         return self._size(path) is not None or self.isdir(path)
@@ -145,9 +150,8 @@ class _S3Storage(Storage):
 
     def isdir(self, path: Path) -> bool:
         folder = self._folder(path)
-        page = self._s3.list_objects_v2(Bucket=folder.bucket, Prefix=folder.prefix, MaxKeys=1)
         is_root = self.remap_path(path) == (self._config.root or "").rstrip("/")
-        return bool(page.get("Contents")) or not folder.prefix or is_root
+        return not folder.is_empty() or not folder.prefix or is_root
 
     @property
     def _s3(self) -> Any:
@@ -181,7 +185,7 @@ class _S3Storage(Storage):
 
 
 def _commits(name: str) -> bool:
-    return name.rpartition("/")[2] == "metadata.pkl"
+    return name.rpartition("/")[2] == _METADATA
 
 
 def _error(number: int, path: Path) -> OSError:

@@ -9,9 +9,9 @@ from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, Storag
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.futures import Future
 
-from reference_impl import archive, layout
+from reference_impl import layout
 from reference_impl.located import Located
-from reference_impl.stores import Source
+from reference_impl.stores.base import Source
 
 
 class ReferenceReader(Located, StorageReader):
@@ -57,19 +57,15 @@ class ReferenceReader(Located, StorageReader):
     def _fetch(self, source: Source, extent: Any, data: memoryview, what: str) -> None:
         if getattr(extent, "transform_descriptors", None):
             raise NotImplementedError(f"{what} was saved with a stream extension")
-        filled = 0
-        while filled < len(data):
-            count = source.readinto(data[filled:])
-            if not count:
-                raise layout.CorruptCheckpointError(f"{extent.relative_path} ends inside {what}")
-            filled += count
+        if not layout.fill(source, data):
+            raise layout.CorruptCheckpointError(f"{extent.relative_path} ends inside {what}")
         layout.verify(extent, data, what)
 
     def _deliver(self, item: ReadItem, data: memoryview, planner: LoadPlanner) -> None:
         if item.type == LoadItemType.BYTE_IO:
             planner.load_bytes(item, io.BytesIO(data))
             return
-        stored = archive.tensor_in(data)
+        stored = layout.tensor_in(self._extents[item.storage_index], data)
         for dim, (offset, length) in enumerate(
             zip(item.storage_offsets, item.lengths, strict=True)
         ):

@@ -16,9 +16,11 @@ from torch.futures import Future
 
 from reference_impl import layout
 from reference_impl.located import Located
-from reference_impl.stores import Sink
+from reference_impl.stores.base import Sink
 
 logger = logging.getLogger(__name__)
+
+_LARGE_BYTES = 16 << 10  # more than any other part of a tensor's record
 
 
 class ReferenceWriter(Located, StorageWriter):
@@ -29,6 +31,7 @@ class ReferenceWriter(Located, StorageWriter):
     """
 
     _lone_rank: int | None = None  # set when ranks save without collectives
+    looks_for_files = False  # before the commit; it takes a listing, and is set by the manager
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._lone_rank = None if kwargs.get("use_collectives", True) else kwargs["rank"]
@@ -58,8 +61,8 @@ class ReferenceWriter(Located, StorageWriter):
             with self._store().create(name) as sink:
                 offset = 0
                 for item in plan.items:
-                    length, digest = self._write_item(sink, item, planner)
-                    stored = layout.extent(name, offset, length, digest)
+                    length, digest, values = self._write_item(sink, item, planner)
+                    stored = layout.extent(name, offset, length, digest, values)
                     results.append(WriteResult(item.index, length, stored))
                     offset += length
         done: Future[list[WriteResult]] = Future()
@@ -70,24 +73,35 @@ class ReferenceWriter(Located, StorageWriter):
         metadata.storage_data = {r.index: r.storage_data for rank in results for r in rank}
         metadata.storage_meta = self.storage_meta()
         marker = layout.metadata_name(self._lone_rank)
+        files = {extent.relative_path for extent in metadata.storage_data.values()}
+        if self.looks_for_files and (lost := files.difference(self._store().names())):
+            raise FileNotFoundError(
+                f"{self.checkpoint_id} lacks {sorted(lost)[:3]}. All ranks need the same folder,"
+                " and no other job may clear it."
+            )
         self._store().publish(marker, layout.encode_metadata(metadata))
         try:
-            self._sweep({marker} | {e.relative_path for e in metadata.storage_data.values()})
+            self._sweep({marker, *files})
         except Exception:
             logger.warning("Saved %s, but older files remain", self.checkpoint_id, exc_info=True)
 
-    def _write_item(self, sink: Sink, item: WriteItem, planner: SavePlanner) -> tuple[int, int]:
-        data = planner.resolve_data(item)
+    def _write_item(
+        self, sink: Sink, item: WriteItem, planner: SavePlanner
+    ) -> tuple[int, int, layout.Values | None]:
+        data, values = planner.resolve_data(item), None
         stream = DigestingStream(sink)
         try:
             if isinstance(data, torch.Tensor):
-                torch.save(_compact(data), cast(io.BytesIO, stream))
+                data = compact(data)
+                torch.save(data, cast(io.BytesIO, stream))
+                if (start := stream.large_writes.get(data.nbytes)) is not None:
+                    values = layout.describe_values(data, start)
             else:
                 stream.write(data.getbuffer())
         finally:
             if stream.error:
                 raise stream.error
-        return stream.length, stream.digest.intdigest()
+        return stream.length, stream.digest.intdigest(), values
 
     def _sweep(self, keep: set[str]) -> None:
         """Delete what earlier saves left, committed or crashed."""
@@ -100,7 +114,7 @@ class ReferenceWriter(Located, StorageWriter):
         )
 
 
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
+def compact(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's own values, in row-major order, in a storage that holds nothing else."""
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return plain if plain.untyped_storage().nbytes() == plain.nbytes else plain.clone()
@@ -113,6 +127,7 @@ class DigestingStream:
         self._sink = sink
         self.digest = xxhash.xxh3_64()
         self.length = 0
+        self.large_writes: dict[int, int] = {}  # the size of each, and where it began
         self.error: BaseException | None = None
 
     def write(self, data: bytes | memoryview) -> int:
@@ -122,6 +137,8 @@ class DigestingStream:
             except BaseException as error:
                 self.error = error
             self.digest.update(data)
+            if len(data) >= _LARGE_BYTES:
+                self.large_writes[len(data)] = self.length
             self.length += len(data)
         return len(data)
 

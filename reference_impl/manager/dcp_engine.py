@@ -1,48 +1,118 @@
 """Saves and loads with torch.distributed.checkpoint, through any writer and reader."""
 
 import functools
-import io
+import json
 import os
+import pickle
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import StorageReader, StorageWriter
-from torch.distributed.checkpoint.planner import ReadItem
 
-from reference_impl import stores
+from reference_impl import compat, layout, stores
+from reference_impl.layout import CorruptCheckpointError
 from reference_impl.located import Located
+from reference_impl.manager import evidence, export
 from reference_impl.manager.engine import Entry, Opened, Targets, Write
-from reference_impl.manager.failures import plain_errors
+from reference_impl.manager.failures import describe, plain_errors
+from reference_impl.manager.planners import ValuePlanner, WatchedWriter
 from reference_impl.manager.ranks import Ranks
-from reference_impl.manager.storage import FsspecStorage, S3Storage, Storage
+from reference_impl.manager.trees import Index
 from reference_impl.reader import ReferenceReader
+from reference_impl.stores import LocalStorage, Opener, Storage
+from reference_impl.stores.base import Store
+from reference_impl.stores.local import sync_tree
 from reference_impl.writer import ReferenceWriter
 
 WriterSource = StorageWriter | Callable[[str], StorageWriter]
 ReaderSource = StorageReader | Callable[[str], StorageReader]
 _End = TypeVar("_End", StorageWriter, StorageReader)
+# What torch.load raises for bad bytes. Only after these is it worth reading every byte.
+_DECODING = (RuntimeError, ValueError, EOFError, IndexError, KeyError, pickle.UnpicklingError)
 
 
 @dataclass(frozen=True)
 class DcpEngine:
-    write: Write
+    writer: WriterSource
     reader: ReaderSource
+    storage: Storage
+    has_own_writer: bool = False
     overwrites_atomically: bool = False
 
+    @property
+    def write(self) -> Write:
+        return functools.partial(_write, self.writer)
+
     def probe(self, location: str) -> bool:
-        return bool(_reader_at(self.reader, location).read_metadata().state_dict_metadata)
+        return bool(self._metadata(location).state_dict_metadata)
 
     def open(self, location: str, keys: Collection[str], ranks: Ranks) -> Opened:
-        entries = ranks.first(lambda: _entries(_reader_at(self.reader, location).read_metadata()))
-        return Opened(entries, functools.partial(self._read, location, ranks))
+        entries = ranks.first(lambda: _entries(self._metadata(location)))
+        read = functools.partial(self._read, location, ranks)
+        return Opened(entries, read, functools.partial(read, discard=True))
 
-    def _read(self, location: str, ranks: Ranks, targets: Targets) -> dict[str, Any]:
+    def is_data(self, name: str) -> bool:
+        return name.endswith((".distcp", ".metadata.tmp"))
+
+    def confirm(self, location: str, doubt: str | None, ranks: Ranks) -> None:
+        def inspect() -> str | None:
+            return doubt or evidence.Files(self.storage, location).missing_data(
+                self._metadata(location)
+            )
+
+        def require_shared() -> None:
+            try:
+                self.probe(location)
+            except FileNotFoundError as error:
+                message = f"rank {ranks.rank} finds no {location}. All ranks need the same folder."
+                raise CorruptCheckpointError(message) from error
+
+        if self.has_own_writer:  # which has looked for each rank's file before its commit
+            return
+        if ranks.size > 1:
+            ranks.each(require_shared)
+        if suspicion := ranks.first(inspect):
+            # It may be only that the backend has ways of its own. Reading it back settles that.
+            try:
+                opened = self.open(location, (), ranks)
+                opened.verify(_everything(opened.entries) if ranks.rank == 0 else {})
+            except Exception as error:
+                message = f"{location} is not whole: {suspicion} ({describe(error)})"
+                raise CorruptCheckpointError(message) from error
+        if isinstance(self.storage, LocalStorage):
+            ranks.first(lambda: sync_tree(location))
+
+    def damage(self, location: str, error: Exception) -> str | None:
+        files = evidence.Files(self.storage, location)
+        try:
+            metadata = self._metadata(location)
+        except CorruptCheckpointError as corrupt:
+            return str(corrupt)
+        except Exception as again:
+            return files.torn_metadata(again)
+        missing = files.missing_data(metadata)
+        return missing or (files.bad_record(metadata) if type(error) in _DECODING else None)
+
+    def tidy(self, location: str) -> None:
+        if self.overwrites_atomically:
+            store = Opener.like(self.storage).store(location)
+            used = {e.relative_path for e in self._metadata(location).storage_data.values()}
+            store.delete(n for n in store.names() if layout.owner(n) is not None and n not in used)
+
+    def _metadata(self, location: str) -> dcp.Metadata:
+        return _reader_at(self.reader, location).read_metadata()
+
+    def _read(
+        self, location: str, ranks: Ranks, targets: Targets, *, discard: bool = False
+    ) -> dict[str, Any]:
         reader = ranks.each(lambda: _reader_at(self.reader, location))
-        planner = _ValuePlanner()
+        device = "meta" if type(reader) in (ReferenceReader, _Reader) else "cpu"
+        planner = ValuePlanner(device if discard else None)
         try:
             with plain_errors():
                 dcp.load(
@@ -53,7 +123,8 @@ class DcpEngine:
             if "metadata is None" in str(error):
                 raise OSError(f"{location} went out of reach: {error}") from error
             raise
-        return {name: planner.values[name] for name, target in targets.items() if target is None}
+        ranks.each(lambda: planner.require_all(location))
+        return planner.values
 
 
 def dcp_engine(
@@ -63,15 +134,20 @@ def dcp_engine(
         if not (end is None or isinstance(end, kind) or callable(end)):
             raise ValueError(f"storage_{name}={end!r} must be a {kind.__name__} or a factory")
     allow_single_process()
-    endpoint = storage.endpoint_url if isinstance(storage, S3Storage) else None
-    options = storage.options if isinstance(storage, FsspecStorage) else None
-    default_writer = functools.partial(_default, ReferenceWriter, _FsspecWriter, endpoint, options)
-    default_reader = functools.partial(_default, ReferenceReader, _FsspecReader, endpoint, options)
+    opener = Opener.like(storage)
     return DcpEngine(
-        functools.partial(_write, default_writer if writer is None else writer),
-        default_reader if reader is None else reader,
-        overwrites_atomically=writer is None and options is None and stores.supports(folder),
+        functools.partial(_Writer, opener) if writer is None else writer,
+        functools.partial(_Reader, opener) if reader is None else reader,
+        storage,
+        has_own_writer=writer is None,
+        overwrites_atomically=writer is None and opener.fsspec is None and stores.supports(folder),
     )
+
+
+def hugging_face_engine() -> DcpEngine:
+    """For loading only."""
+    reader = functools.partial(_hugging_face_reader, compat.hugging_face_reader())
+    return DcpEngine(ReferenceWriter, reader, LocalStorage())
 
 
 def allow_single_process() -> None:
@@ -79,10 +155,23 @@ def allow_single_process() -> None:
     warnings.filterwarnings("ignore", "torch.distributed is .*unavailable or uninitialized")
 
 
-def _write(source: WriterSource, location: str, state: dict[str, Any], ranks: Ranks) -> None:
+def _hugging_face_reader(kind: Callable[[str], StorageReader], location: str) -> StorageReader:
+    """torch's reader takes whichever files it finds, and ignores the index."""
+    if (index := Path(location, export.INDEX)).exists():
+        for name in set(json.loads(index.read_text())["weight_map"].values()):
+            if not Path(location, name).exists():
+                raise FileNotFoundError(f"{name} is missing, which {index.name} names")
+    return kind(location)
+
+
+def _write(source: WriterSource, location: str, state: dict[str, Any], ranks: Ranks) -> str | None:
     writer = ranks.each(lambda: _aim(source, StorageWriter, location))  # type: ignore[type-abstract]
+    if isinstance(writer, ReferenceWriter):
+        writer.looks_for_files = True
+    watched = WatchedWriter(writer)
     with plain_errors():
-        dcp.save(state, storage_writer=writer, process_group=ranks.group)
+        dcp.save(state, storage_writer=cast(StorageWriter, watched), process_group=ranks.group)
+    return watched.doubt
 
 
 def _reader_at(source: ReaderSource, location: str) -> StorageReader:
@@ -98,56 +187,44 @@ def _aim(source: _End | Callable[[str], _End], kind: type[_End], location: str) 
 
 def _entries(metadata: dcp.Metadata) -> dict[str, Entry]:
     paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
-    entries = {}
-    for name, stored in metadata.state_dict_metadata.items():
-        path = tuple(paths.get(name) or name.split("."))
-        if isinstance(stored, dcp.TensorStorageMetadata):
-            entries[name] = Entry(path, tuple(stored.size), stored.properties.dtype)
-        else:
+    described, entries = metadata.state_dict_metadata, {}
+    # Only the paths are in the order of the states, once ranks have shared out the writing.
+    for name in dict.fromkeys([*filter(described.__contains__, paths), *described]):
+        keys, stored = paths.get(name) or name.split("."), described[name]
+        path = tuple(Index(key) if isinstance(key, int) else key for key in keys)
+        if not isinstance(stored, dcp.TensorStorageMetadata):
             entries[name] = Entry(path)
+        elif lacking := evidence.uncovered(stored):
+            raise CorruptCheckpointError(f"{lacking} values of {name!r} are in none of the files")
+        else:
+            entries[name] = Entry(path, tuple(stored.size), stored.properties.dtype)
     return entries
 
 
-class _ValuePlanner(dcp.DefaultLoadPlanner):
-    """Collects non-tensor values; where torch itself puts them differs by release."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: dict[str, Any] = {}
-
-    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        self.values[read_item.dest_index.fqn] = torch.load(value, weights_only=False)
+def _everything(entries: Mapping[str, Entry]) -> Targets:
+    """Targets that take no memory."""
+    return {
+        name: None if e.shape is None else torch.empty((), dtype=e.dtype).expand(e.shape)
+        for name, e in entries.items()
+    }
 
 
-def _default(
-    direct: type[Located],
-    through_fsspec: type["_OnFsspec"],
-    endpoint_url: str | None,
-    options: Mapping[str, Any] | None,
-    location: str,
-) -> Any:
-    if "://" not in location or (options is None and stores.supports(location)):
-        return direct(location, endpoint_url=endpoint_url)
-    return through_fsspec(location, options or {})
+class _Opening(Located):
+    """The reference format on any medium, with the endpoint or options of the manager's storage."""
 
-
-class _OnFsspec(Located):
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.checkpoint_id = url
-        self.options = options
+    def __init__(self, opener: Opener, location: str) -> None:
+        self._opener, self.checkpoint_id = opener, location
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.checkpoint_id = os.fspath(checkpoint_id or self.checkpoint_id)
 
-    def _store(self) -> stores.Store:
-        from reference_impl.stores.fsspec import FsspecStore
-
-        return FsspecStore(self.checkpoint_id, self.options)
+    def _store(self) -> Store:
+        return self._opener.store(self.checkpoint_id)
 
 
-class _FsspecWriter(_OnFsspec, ReferenceWriter):
-    """The reference format, on any fsspec file system."""
+class _Writer(_Opening, ReferenceWriter):
+    pass
 
 
-class _FsspecReader(_OnFsspec, ReferenceReader):
-    """The reference format, on any fsspec file system."""
+class _Reader(_Opening, ReferenceReader):
+    pass

@@ -7,26 +7,38 @@ from typing import Any, Protocol
 import torch
 
 from reference_impl.manager.ranks import Ranks
-from reference_impl.manager.trees import KeyPath
+from reference_impl.manager.trees import KeyPath, dotted
 
-Write = Callable[[str, dict[str, Any], Ranks], None]
+# It returns a doubt, if there is one, that every item was stored.
+Write = Callable[[str, dict[str, Any], Ranks], str | None]
 Targets = Mapping[str, torch.Tensor | None]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One stored leaf. Only a tensor has a shape and a dtype."""
+    """One stored leaf, or the shell of a container. Only a tensor has a shape and a dtype."""
 
     path: KeyPath
     shape: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None
+    source: str | None = None  # the name that the engine has it under
+    shell: Any = None  # an empty container of the right type
+    placements: tuple[Any, ...] | None = None  # of a DTensor
+
+    @property
+    def name(self) -> str:
+        return dotted(self.path) + ("" if self.shell is None else ".")
 
 
 @dataclass(frozen=True)
 class Opened:
+    """Both functions are collective."""
+
     entries: Mapping[str, Entry]  # by dotted name
-    # Collective. It fills the tensors, and returns the values of the targets that are None.
+    # It fills the tensors, and returns the values of the targets that are None.
     read: Callable[[Targets], dict[str, Any]]
+    # It raises what `read` would raise for damage, and changes no target.
+    verify: Callable[[Targets], object]
 
 
 class Engine(Protocol):
@@ -41,4 +53,16 @@ class Engine(Protocol):
         """Read the committed metadata, or raise. False if it describes nothing."""
 
     def open(self, location: str, keys: Collection[str], ranks: Ranks) -> Opened:
-        """Collective. The entries cover at least the states named by `keys`."""
+        """Collective. A state that is not among `keys` may be given as a single entry."""
+
+    def is_data(self, name: str) -> bool:
+        """Whether a save may leave a file of this name before it commits."""
+
+    def confirm(self, location: str, doubt: str | None, ranks: Ranks) -> None:
+        """Collective. Raise CorruptCheckpointError unless what `write` stored is whole."""
+
+    def damage(self, location: str, error: Exception) -> str | None:
+        """After a failed load: what is provably wrong with the stored bytes, if anything."""
+
+    def tidy(self, location: str) -> None:
+        """Delete what an interrupted atomic overwrite has left beside the checkpoint."""

@@ -5,7 +5,6 @@ The files are that package's own. The commit is done here, because the package w
 """
 
 import functools
-import io
 import pickle
 import re
 from collections import defaultdict
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-import xxhash
 from torch.distributed.tensor import DTensor
 from torch_checkpointing import CheckpointManager, ItemSpec
 from torch_checkpointing.checkpoint_writer import CheckpointWriterConfig
@@ -33,18 +31,19 @@ from torch_checkpointing.dtensor_metadata import (
     ReplicateSpec,
     get_device_mesh_spec,
 )
+from torch_checkpointing.storage.base_storage import ReadArgs, StorageConfig
 from torch_checkpointing.storage.base_storage import Storage as NativeStorage
-from torch_checkpointing.storage.base_storage import StorageConfig
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorage
 
-from reference_impl import layout
+from reference_impl import compat, layout
 from reference_impl.manager import trees
 from reference_impl.manager.engine import Entry, Opened, Targets, Write
+from reference_impl.manager.native_files import scan
 from reference_impl.manager.native_storage import choose_storages
 from reference_impl.manager.ranks import Ranks
-from reference_impl.manager.storage import Storage
-from reference_impl.stores.local import sync_folder
-from reference_impl.writer import DigestingStream
+from reference_impl.stores import Storage
+from reference_impl.stores.local import sync
+from reference_impl.writer import DigestingStream, compact
 
 _METADATA = "metadata.pkl"
 _DIGESTS = "xxh3"  # an extra key of the metadata, which the package ignores
@@ -55,6 +54,7 @@ _ITEM_FILE = re.compile(rf"({_KEY.pattern})_([0-9]+)\.pt")
 @dataclass(frozen=True)
 class NativeEngine:
     config: StorageConfig
+    keys: frozenset[str]
     overwrites_atomically: bool = False
 
     @property
@@ -67,16 +67,13 @@ class NativeEngine:
     def open(self, location: str, keys: Collection[str], ranks: Ranks) -> Opened:
         storage, folder = ranks.each(self.config.create_storage), Path(location)
         digests = ranks.first(lambda: _item_files(storage, folder))
-        files = sorted(
-            (int(match[2]), match[1], match[0])
-            for match in map(_ITEM_FILE.fullmatch, digests)
-            if match and match[1] in keys
-        )
+        matches = filter(None, map(_ITEM_FILE.fullmatch, digests))
+        files = sorted((int(match[2]), match[1], match[0]) for match in matches)
         shares = ranks.gather(
             lambda: [
-                (rank, _scan(storage, folder / name, key, digests[name]))
+                (rank, scan(storage, folder / name, key, digests[name]))
                 for rank, key, name in files
-                if rank % ranks.size == ranks.rank
+                if key in keys and rank % ranks.size == ranks.rank
             ]
         )
         found: dict[str, tuple[Entry, Any]] = {}
@@ -84,29 +81,43 @@ class NativeEngine:
             for name, leaf in scanned.items():
                 found.setdefault(name, leaf)
         entries = {name: entry for name, (entry, _) in found.items()}
+        entries |= {key: Entry((key,)) for _, key, _ in files if key not in keys}
 
         def read(targets: Targets) -> dict[str, Any]:
             tensors = {entries[name].path: t for name, t in targets.items() if t is not None}
             _read_tensors(self.config, location, tensors, ranks.rank)
             return {name: found[name][1] for name, target in targets.items() if target is None}
 
-        return Opened(entries, read)
+        return Opened(entries, read, verify=lambda _: None)  # the scan has checked each digest
+
+    def is_data(self, name: str) -> bool:
+        match = _ITEM_FILE.fullmatch(name)
+        return name == f"{_METADATA}.tmp" or bool(match and match[1] in self.keys)
+
+    def confirm(self, location: str, doubt: str | None, ranks: Ranks) -> None:
+        """The commit has looked for each rank's files."""
+
+    def damage(self, location: str, error: Exception) -> str | None:
+        """`open` itself tells damage from other errors."""
+
+    def tidy(self, location: str) -> None:
+        """It never overwrites in place."""
 
 
 def native_engine(folder: str, keys: Collection[str], storage: Any) -> tuple[NativeEngine, Storage]:
     if bad := [key for key in keys if not _KEY.fullmatch(key)]:
         raise ValueError(f"engine='native' needs states named by letters, digits, - and _: {bad}")
     config, listed = choose_storages(folder, storage)
-    return NativeEngine(config), listed
+    return NativeEngine(config, frozenset(keys)), listed
 
 
 def _write(config: StorageConfig, location: str, state: dict[str, Any], ranks: Ranks) -> None:
     def write_items() -> tuple[dict[str, int], dict[trees.KeyPath, Any]]:
         recorder = _Recorder(config.create_storage())
         with closing(_manager(_Ready(recorder), ItemSpec())) as manager:
-            manager.save(location, state)
+            manager.save(location, trees.rebuilt(state, _without_spare_storage))
         return recorder.digests, {
-            path: (_sharding(leaf.value, ranks.rank), isinstance(leaf.value, DTensor))
+            _stored_path(path): (_sharding(leaf.value, ranks.rank), isinstance(leaf.value, DTensor))
             for path, leaf in trees.leaves(trees.expand(state))
             if isinstance(leaf.value, torch.Tensor)
         }
@@ -115,6 +126,11 @@ def _write(config: StorageConfig, location: str, state: dict[str, Any], ranks: R
         metadata = _describe([tensors for _, tensors in written]).to_dict()
         metadata[_DIGESTS] = {name: d for digests, _ in written for name, d in digests.items()}
         storage, folder = config.create_storage(), Path(location)
+        if lost := sorted(metadata[_DIGESTS].keys() - _names(storage, folder)):
+            raise FileNotFoundError(
+                f"{location} lacks {lost[:3]}. All ranks need the same folder, and no other job"
+                " may clear it."
+            )
         pending = folder / f"{_METADATA}.tmp"
         storage.write(pending, layout.seal(pickle.dumps(metadata)))
         _sync(storage, pending, folder)
@@ -123,6 +139,15 @@ def _write(config: StorageConfig, location: str, state: dict[str, Any], ranks: R
 
     written = ranks.gather(write_items)
     ranks.first(commit)
+
+
+def _without_spare_storage(_: trees.KeyPath, value: Any) -> Any:
+    """torch.save would store all of the storage that a view looks into."""
+
+    def own(part: torch.Tensor) -> torch.Tensor:
+        return part if part.untyped_storage().nbytes() <= part.nbytes else compact(part)
+
+    return compat.map_local(value, own) if isinstance(value, torch.Tensor) else value
 
 
 def _manager(config: StorageConfig, spec: ItemSpec) -> CheckpointManager:
@@ -141,6 +166,11 @@ def _sharding(tensor: torch.Tensor, rank: int) -> DTensorShardingMetadata:
         mesh_spec=_mesh((rank,)),
         placements=(ReplicateSpec(),),
     )
+
+
+def _stored_path(path: trees.KeyPath) -> trees.KeyPath:
+    """The package must be able to read the metadata without this one."""
+    return tuple(int(key) if isinstance(key, trees.Index) else key for key in path)
 
 
 def _mesh(ranks: tuple[int, ...]) -> DeviceMeshSpec:
@@ -174,24 +204,14 @@ def _read_metadata(storage: NativeStorage, folder: Path) -> dict[str, Any]:
 
 def _item_files(storage: NativeStorage, folder: Path) -> Mapping[str, int | None]:
     """Each file and its digest. Checkpoints that the package saved by itself have none."""
-    return _read_metadata(storage, folder).get(_DIGESTS) or dict.fromkeys(storage.ls(folder))
+    digests, names = _read_metadata(storage, folder).get(_DIGESTS, {}), _names(storage, folder)
+    if lost := sorted(digests.keys() - names):
+        raise layout.CorruptCheckpointError(f"{lost[0]} is missing")
+    return digests or dict.fromkeys(names)
 
 
-def _scan(
-    storage: NativeStorage, file: Path, key: str, digest: int | None
-) -> dict[str, tuple[Entry, Any]]:
-    """Verify a file, list its leaves and keep its non-tensor values, which resharding drops."""
-    data = storage.read(file)
-    if digest is not None and xxhash.xxh3_64_intdigest(data) != digest:
-        raise layout.CorruptCheckpointError(f"{file.name} fails its checksum")
-    item = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
-    found = {}
-    for path, leaf in trees.leaves(trees.expand(item), (key,)):
-        if isinstance(leaf.value, torch.Tensor):
-            found[trees.dotted(path)] = Entry(path, tuple(leaf.value.shape), leaf.value.dtype), None
-        else:
-            found[trees.dotted(path)] = Entry(path), leaf.value
-    return found
+def _names(storage: NativeStorage, folder: Path) -> set[str]:
+    return {name.rpartition("/")[2] for name in storage.ls(folder)}
 
 
 def _read_tensors(
@@ -200,10 +220,12 @@ def _read_tensors(
     into: dict[str, Any] = {}
     for path, tensor in tensors.items():
         if tensor.numel():
+            path = _stored_path(path)
             parent = functools.reduce(lambda at, key: at.setdefault(key, {}), path[:-1], into)
             parent[path[-1]] = tensor
     if into:
-        with closing(_manager(config, ItemSpec(resharder=_Resharder(rank)))) as manager:
+        cached = _Ready(_Cached(config.create_storage()))
+        with closing(_manager(cached, ItemSpec(resharder=_Resharder(rank)))) as manager:
             manager.load(location, into=into, strict=True)
 
 
@@ -219,18 +241,30 @@ class _Resharder(DefaultResharder):
 
     def extract_sharding_metadata(self, item_key: str, item_value: Any) -> dict[Any, Any]:
         found = trees.leaves(trees.expand(item_value))
-        return {path: _sharding(leaf.value, self._rank) for path, leaf in found}
+        return {_stored_path(path): _sharding(leaf.value, self._rank) for path, leaf in found}
 
 
-class _Recorder:
-    """A Storage that digests and syncs each item file, and lets no write error be masked."""
-
+class _Wrapped:
     def __init__(self, storage: NativeStorage) -> None:
         self._storage = storage
-        self.digests: dict[str, int] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._storage, name)
+
+
+class _Cached(_Wrapped):
+    """A Storage that does not bypass the page cache, where the scan has just put each file."""
+
+    def stream_read(self, path: Path, read_args: ReadArgs | None = None) -> Any:
+        return self._storage.stream_read(path, read_args and replace(read_args, direct_io=False))
+
+
+class _Recorder(_Wrapped):
+    """A Storage that digests and syncs each item file, and lets no write error be masked."""
+
+    def __init__(self, storage: NativeStorage) -> None:
+        super().__init__(storage)
+        self.digests: dict[str, int] = {}
 
     @contextmanager
     def get_write_stream(self, path: Path, data: object) -> Iterator[DigestingStream]:
@@ -257,4 +291,4 @@ def _sync(storage: NativeStorage, *paths: Path) -> None:
     """The package never calls fsync, and retention is about to delete the older steps."""
     if type(storage) is LocalFileSystemStorage:
         for path in paths:
-            sync_folder(path)
+            sync(path)

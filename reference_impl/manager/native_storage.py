@@ -9,7 +9,8 @@ from torch_checkpointing.storage.base_storage import StorageConfig
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 from reference_impl import stores
-from reference_impl.manager.storage import Listing, LocalStorage, S3Storage, Storage
+from reference_impl.stores import LocalStorage, S3Storage, Storage
+from reference_impl.stores.base import Listing
 
 
 def choose_storages(folder: str, given: Any) -> tuple[StorageConfig, Storage]:

@@ -1,11 +1,13 @@
 """Agreement between ranks: a result or an error on one rank is seen by all."""
 
 import pickle
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from reference_impl.manager.failures import describe
@@ -13,8 +15,8 @@ from reference_impl.manager.failures import describe
 T = TypeVar("T")
 
 # Freeing a gloo group joins its threads while holding the GIL, which one of them may still need
-# to drop the last collective's tensors. So a group is kept until the next one is left.
-_last_left: list[Any] = []
+# to drop the last collective's tensors. So a manager's two groups outlive it.
+_last_left: deque[Any] = deque(maxlen=2)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Ranks:
     def leave(self) -> None:
         if self.group is not None and dist.is_initialized():
             dist.destroy_process_group(self.group)
-            _last_left[:] = [self.group]
+            _last_left.append(self.group)
 
     def gather(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on each rank, and give each all the results."""
@@ -63,6 +65,23 @@ class Ranks:
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone, and give each rank its result."""
         return cast(T, self.gather(lambda: action() if self.rank == 0 else None)[0])
+
+    def highest(self, number: int) -> int:
+        """Cheap enough for every training step."""
+        if self.size == 1:
+            return number
+        found = torch.tensor([int(number)], device="cpu")
+        dist.all_reduce(found, dist.ReduceOp.MAX, group=self.group)
+        return int(found)
+
+    def to_first(self, value: Any, sender: int) -> Any:
+        """`sender`'s value, on rank 0."""
+        box = [value]
+        if sender != 0 and self.rank == sender:
+            dist.send_object_list(box, 0, group=self.group)
+        elif sender != 0 and self.rank == 0:
+            dist.recv_object_list(box, sender, group=self.group)
+        return box[0]
 
 
 def portable(error: BaseException) -> BaseException:

@@ -1,198 +1,220 @@
-"""Loading in two phases: read into scratch memory, then hand over to the live objects.
+"""Loading in two phases: read into targets, then hand over to the live objects.
 
-Nothing live changes until a whole checkpoint has been read, so a damaged step leaves no trace.
+A target is scratch memory, so that a failed read leaves no trace, unless the load is in place.
 """
 
 import copy
-from collections.abc import Collection, Mapping, MutableMapping
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.distributed import tensor as sharding
+from torch.distributed.tensor import DTensor
 
 from reference_impl import compat
-from reference_impl.manager.config import MODEL
-from reference_impl.manager.engine import Entry, Targets
+from reference_impl.manager import optimizers, trees, values
+from reference_impl.manager.config import matches
+from reference_impl.manager.engine import Entry
 from reference_impl.manager.failures import ResumeError
-from reference_impl.manager.trees import KeyPath, Node, dotted, leaves
+from reference_impl.manager.fitting import Fitting
+from reference_impl.manager.parts import address, identity
+from reference_impl.manager.trees import Node, dotted
+
+logger = logging.getLogger(__name__)
 
 
-class ModelOnlyError(ResumeError):
-    """The checkpoint holds the model and none of the other states."""
+class Restore:
+    """`casts` lets every live tensor keep its dtype, as befits initial weights."""
 
+    def __init__(self, fitting: Fitting, *, casts: bool) -> None:
+        self._fitting, self._config, self._casts = fitting, fitting.config, casts
+        self._tensors: dict[Node, torch.Tensor] = {}
+        self._tied: dict[Any, list[Node]] = {}
+        self._cast: list[str] = []
+        self._filled: set[int] = set()
+        self._moments: list[tuple[optimizers.Naming, dict[Any, Any]]] = []
+        self.changed: dict[str, Entry] = {}  # tensors that get another dtype or shape
+        self.targets: dict[str, torch.Tensor | None] = {}
+        for _, node in trees.nodes(fitting.tree):
+            for leaf in (node.children or {}).values():
+                if entry := fitting.entries.get(leaf):
+                    target = self._target(leaf, entry, node.is_module)
+                    self.targets[entry.source or entry.name] = target
+                    if target is not None:
+                        self._tensors[leaf] = target
 
-@dataclass(frozen=True)
-class Plan:
-    tree: Node
-    names: dict[KeyPath, str]  # each leaf that is loaded, and its stored name
-    targets: Targets
+    def check(self, loaded: Mapping[str, Any]) -> None:
+        """The last chance to refuse before anything live has changed."""
+        states = {node: key for key, node in (self._fitting.tree.children or {}).items()}
+        for leaf, entry in self._fitting.entries.items():
+            is_tensor = isinstance(leaf.value, torch.Tensor) and leaf in self._tensors
+            is_fixed = values.is_generator(leaf.value) or (leaf in states and leaf.owner is None)
+            value = loaded.get(entry.source or "")
+            if is_fixed and not is_tensor and not values.fits_in_place(leaf.value, value):
+                raise ResumeError(
+                    f"{self._what(entry)} cannot be put into the live {type(leaf.value).__name__}"
+                )
+        for tied in self._tied.values():
+            if len(tied) > 1 and len({values.fingerprint(self._tensors[n]) for n in tied}) > 1:
+                names = [self._fitting.entries[leaf].name for leaf in tied]
+                raise ResumeError(
+                    f"{names} are one live tensor, and differ in {self._fitting.where}"
+                )
 
+    def apply(self, loaded: Mapping[str, Any]) -> None:
+        if self._cast and not self._casts:
+            logger.warning("%d tensors were cast, such as %s", len(self._cast), self._cast[0])
+        for node in (self._fitting.tree.children or {}).values():
+            self._rebuild(node, loaded, owned=False)
+        for naming, moments in self._moments:
+            optimizers.keep_dtypes(naming, moments)
 
-def plan(tree: Node, entries: Mapping[str, Entry], held: Collection[str], where: str) -> Plan:
-    """Fit `tree` to a checkpoint. `held` names the leaves that any rank has."""
-    states = tree.children or {}
-    aliases = _bare_model_names(tree, entries)
-    stored_keys = {str(entry.path[0]) for entry in entries.values()}
-    others = {path[0] for path, _ in leaves(tree)} - {MODEL}
-    if MODEL in states and others and not others & stored_keys:
-        model = [dotted(path) for path, _ in leaves(states[MODEL], (MODEL,))]
-        if entries and (aliases or all(name in entries for name in model)):
-            raise ModelOnlyError(
-                f"{where} is model-only: it lacks {sorted(others)}. To start from it, use"
-                " initial_load_path or exclude_from_loading."
+    def confirm(self, after: Node) -> None:
+        """An object that copies into its own tensors may have undone a change of dtype."""
+        for path, leaf in trees.leaves(after):
+            entry = self.changed.get(dotted(path))
+            if entry and isinstance(leaf.value, torch.Tensor):
+                if tuple(leaf.value.shape) != entry.shape:
+                    raise ResumeError(f"{self._what(entry)} did not take its shape {entry.shape}")
+                if not self._cast:
+                    self._require_cast(entry, leaf.value.dtype)
+
+    def _target(self, leaf: Node, entry: Entry, in_module: bool) -> torch.Tensor | None:
+        live, what = leaf.value, self._what(entry)
+        if not isinstance(live, torch.Tensor):
+            return None if entry.shape is None else self._new_tensor(entry)
+        if live.is_meta:
+            raise ResumeError(f"{what} would be loaded into a meta tensor. Call to_empty() first.")
+        is_weight = live.requires_grad or address(live) in self._fitting.parts.weights
+        if entry.shape != tuple(live.shape):
+            found = "is not a tensor" if entry.shape is None else f"has shape {entry.shape}"
+            problem = f"{what} {found}, but the live tensor has shape {tuple(live.shape)}"
+            if is_weight or isinstance(live, DTensor) or (in_module and entry.shape is None):
+                raise ResumeError(problem)
+            if not matches(entry.name, self._config.allow_resize):
+                raise ResumeError(f"{problem}. If its length may change, use allow_resize.")
+            self.changed[entry.name] = entry
+            return None if entry.shape is None else torch.empty(entry.shape, dtype=entry.dtype)
+        if entry.dtype != live.dtype:
+            is_moment = entry.name in self._fitting.matched.moments
+            may_cast = self._casts or matches(entry.name, self._config.allow_cast)
+            is_fixed = is_weight or in_module or (isinstance(live, DTensor) and not is_moment)
+            if not (may_cast or is_fixed):
+                self.changed[entry.name] = entry
+                return _scratch(live, entry.dtype)
+            self._require_cast(entry, live.dtype)
+            self._cast.append(f"{entry.name} from {entry.dtype} to {live.dtype}")
+        tied = self._tied.setdefault(identity(live) or id(leaf), [])
+        tied.append(leaf)
+        if self._config.load_in_place and len(tied) == 1:
+            return compat.map_local(live, lambda part: part)
+        return _scratch(live, live.dtype)
+
+    def _new_tensor(self, entry: Entry) -> torch.Tensor:
+        """For a leaf that is not live yet. It is sharded as it was, or as its parameter is."""
+        assert entry.shape is not None
+        like = self._fitting.matched.moments.get(entry.name)
+        if isinstance(like, DTensor) and tuple(like.shape) == entry.shape and entry.shape:
+            return compat.map_local(like, lambda part: torch.empty_like(part, dtype=entry.dtype))
+        if entry.placements is not None:
+            live = (leaf.value for _, leaf in trees.leaves(self._fitting.tree))
+            for tensor in live if like is None else [like]:
+                if isinstance(tensor, DTensor) and tensor.device_mesh.ndim == len(entry.placements):
+                    mesh, placements = tensor.device_mesh, entry.placements
+                    return sharding.empty(
+                        entry.shape, dtype=entry.dtype, device_mesh=mesh, placements=placements
+                    )
+        return torch.empty(entry.shape, dtype=entry.dtype)
+
+    def _require_cast(self, entry: Entry, dtype: torch.dtype) -> None:
+        assert entry.dtype is not None
+        allowed = self._casts or matches(entry.name, self._config.allow_cast)
+        if not allowed and not _holds_exactly(dtype, entry.dtype):
+            raise ResumeError(
+                f"{self._what(entry)} is {entry.dtype}, and would lose precision in the live"
+                f" {dtype}. To accept that, use allow_cast."
             )
-    for name, entry in entries.items():
-        key = entry.path[0]
-        if name not in held and key in states and not (aliases and key == MODEL):
-            _graft(states[key], entry.path[1:], entry, None)
 
-    optional = _fit_optimizers(tree, (), entries)
-    names, targets, missing = {}, {}, []
-    for path, leaf in leaves(tree):
-        name = aliases.get(path, dotted(path))
-        if name in entries:
-            names[path] = name
-            targets[name] = _scratch(leaf, entries[name], f"{name!r} in {where}")
-        elif path not in optional:
-            missing.append(name)
-    if missing:
-        raise ResumeError(f"{where} lacks {len(missing)} entries of the states: {missing[:5]}")
-    return Plan(tree, names, targets)
-
-
-def check(plan: Plan, values: Mapping[str, Any]) -> None:
-    """Refuse a state that has no way to receive its value."""
-    for key, node in (plan.tree.children or {}).items():
-        if node.owner is not None or isinstance(node.value, MutableMapping | torch.Tensor):
-            continue
-        if node.children is None:
-            in_place = values.get(plan.names[key,], plan.targets[plan.names[key,]]) is node.value
-        else:
-            in_place = isinstance(node.value, list)
-        if not in_place:
-            raise TypeError(
-                f"states[{key!r}] is a {type(node.value).__name__}, which cannot be restored in"
-                " place. Put it in a dict, or give it state_dict() and load_state_dict()."
-            )
-
-
-def apply(plan: Plan, values: Mapping[str, Any]) -> None:
-    def rebuild(node: Node, path: KeyPath, owned: bool) -> Any:
+    def _rebuild(self, node: Node, loaded: Mapping[str, Any], *, owned: bool) -> Any:
         owned = owned or node.owner is not None
+        entry = self._fitting.entries.get(node)
         if node.children is not None:
-            items = {k: rebuild(child, (*path, k), owned) for k, child in node.children.items()}
+            optimizers.put_numbers_back(node)
+            items = {k: self._rebuild(n, loaded, owned=owned) for k, n in node.children.items()}
             value = _refill(node.value, items, owned)
-        elif path not in plan.names:
+        elif entry is None:
             value = node.value
-        elif (loaded := plan.targets[plan.names[path]]) is not None:
-            value = _copy_into(node.value, loaded)
+        elif node in self._tensors:
+            value = _hand_over(node.value, self._tensors[node], owned)
         else:
-            value = values[plan.names[path]]
+            value = loaded[entry.source or entry.name]
             if isinstance(node.value, Mapping) and isinstance(value, Mapping):
                 value = _refill(node.value, dict(value), owned)
+            else:
+                value = values.put_back(node.value, value, None if owned else self._filled)
+        if node.naming is not None and not self._cast:
+            self._moments.append((node.naming, dict(value["state"])))
         if node.owner is None:
             return value
+        self._resize_buffers(node, value)
         node.owner.load_state_dict(value)
         return node.owner
 
-    for key, node in (plan.tree.children or {}).items():
-        rebuild(node, (key,), False)
+    def _resize_buffers(self, node: Node, state: Any) -> None:
+        if not isinstance(node.owner, torch.nn.Module):
+            return
+        buffers = dict(node.owner.named_buffers(remove_duplicate=False))
+        for key, leaf in (node.children or {}).items():
+            if key in buffers and leaf in self._tensors and state[key].shape != buffers[key].shape:
+                buffers[key].data = torch.empty_like(state[key])
+
+    def _what(self, entry: Entry) -> str:
+        return f"{entry.name!r} in {self._fitting.where}"
 
 
-def _bare_model_names(tree: Node, entries: Mapping[str, Entry]) -> dict[KeyPath, str]:
-    """torchtitan and Hugging Face store the model's keys with no "model." before them."""
-    paths = [path for path, _ in leaves(tree) if path[0] == MODEL]
-    if all(dotted(path) in entries for path in paths):
-        return {}
-    bare = {path: dotted(path[1:]) for path in paths}
-    return bare if all(name in entries for name in bare.values()) else {}
+def _scratch(live: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    return compat.map_local(live, lambda part: torch.empty_like(part, dtype=dtype, device="cpu"))
 
 
-def _graft(node: Node, path: KeyPath, entry: Entry, optimizer: Node | None) -> None:
-    """Make room for a stored leaf that the live state lacks, such as a fresh optimizer's."""
-    if isinstance(node.owner, torch.nn.Module) or isinstance(node.value, torch.Tensor):
-        return
-    if not path:
-        node.children = None
-        return
-    if node.children is None:
-        node.value, node.children = [] if isinstance(path[0], int) else {}, {}
-    key = path[0]
-    if key not in node.children and not isinstance(node.value, list):
-        # DCP stores every key of a dict as a string.
-        numeric = isinstance(key, str) and key.isascii() and key.isdigit()
-        if numeric and (optimizer is not None or type(next(iter(node.children), "")) is int):
-            key = int(key)
-        else:
-            key = next((k for k in node.children if not isinstance(k, str) and str(k) == key), key)
-    child = node.children.setdefault(key, Node(None))
-    if optimizer is not None and len(path) == 2 and (like := _parameter(optimizer, key, entry)):
-        if child.children is None:
-            child.value, child.children = {}, {}
-        child.children.setdefault(path[1], like)
-    _graft(child, path[1:], entry, node if key == "state" and _is_optimizer(node) else None)
+def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    if wide.is_floating_point and narrow.is_floating_point:
+        return wide == narrow or wide.itemsize > max(narrow.itemsize, 2)
+    integers = not any(kind.is_floating_point or kind.is_complex for kind in (wide, narrow))
+    return wide == narrow or (integers and wide.is_signed and wide.itemsize > narrow.itemsize)
 
 
-def _parameter(optimizer: Node, index: Any, entry: Entry) -> Node | None:
-    """A leaf that is sharded as the parameter is, for a moment of the same shape."""
-    if not isinstance(optimizer.owner, torch.optim.Optimizer) or not isinstance(index, int):
-        return None
-    parameters = [p for group in optimizer.owner.param_groups for p in group["params"]]
-    if index >= len(parameters) or tuple(parameters[index].shape) != entry.shape:
-        return None
-    return Node(torch.empty_like(parameters[index], dtype=entry.dtype))
-
-
-def _is_optimizer(node: Node) -> bool:
-    return {"state", "param_groups"} <= (node.children or {}).keys()
-
-
-def _fit_optimizers(node: Node, path: KeyPath, entries: Mapping[str, Entry]) -> set[KeyPath]:
-    """Drop moments that are newer than the checkpoint. Returns the settings that it may lack.
-
-    Optimizers make their moments at first use, and gain settings from release to release.
-    """
-    children = node.children or {}
-    if not _is_optimizer(node):
-        return set().union(*(_fit_optimizers(c, (*path, k), entries) for k, c in children.items()))
-    moments = children["state"].children or {}
-    for key, moment in list(moments.items()):
-        if not any(dotted(p) in entries for p, _ in leaves(moment, (*path, "state", key))):
-            del moments[key]
-    settings = leaves(children["param_groups"], (*path, "param_groups"))
-    return {p for p, _ in settings if p[-1] != "params"}
-
-
-def _scratch(leaf: Node, entry: Entry, what: str) -> torch.Tensor | None:
-    live = leaf.value
-    if not isinstance(live, torch.Tensor):
-        return None if entry.shape is None else torch.empty(entry.shape, dtype=entry.dtype)
-    if entry.shape != tuple(live.shape):
-        found = "is not a tensor" if entry.shape is None else f"has shape {entry.shape}"
-        raise ResumeError(f"{what} {found}, but the live tensor has shape {tuple(live.shape)}")
-    if live.is_meta:
-        raise ResumeError(f"{what} would be loaded into a meta tensor. Call to_empty() first.")
-    return compat.map_local(live, lambda part: torch.empty_like(part, device="cpu"))
-
-
-def _copy_into(live: Any, loaded: torch.Tensor) -> torch.Tensor:
+def _hand_over(live: Any, loaded: torch.Tensor, owned: bool) -> torch.Tensor:
     if not isinstance(live, torch.Tensor):
         return loaded
-    compat.local_part(live).copy_(compat.local_part(loaded))
+    is_alike = (live.shape, live.dtype) == (loaded.shape, loaded.dtype)
+    # Also with another dtype, for the sake of other tensors that share the live memory.
+    if live.shape == loaded.shape and identity(live) != (identity(loaded) or ()):
+        compat.local_part(live).copy_(compat.local_part(loaded))
+    if is_alike:
+        return live
+    device = compat.local_part(live).device
+    moved = compat.map_local(loaded, lambda part: part.to(device))
+    if owned or isinstance(live, DTensor):
+        return moved
+    live.data = moved
     return live
 
 
 def _refill(container: Any, items: dict[Any, Any], owned: bool) -> Any:
     # A copy for load_state_dict(), which may clear the very container that state_dict() gave.
-    if isinstance(container, list):
+    if isinstance(container, list | tuple):
+        listed = [items.get(index, {}) for index in range(max(items, default=-1) + 1)]
+        if isinstance(container, tuple):
+            return getattr(container, "_make", tuple)(listed)
         filled = [] if owned else container
-        filled[:] = [items.get(index, {}) for index in range(max(items, default=-1) + 1)]
+        filled[:] = listed
         return filled
     if not isinstance(container, MutableMapping):
         return items
     mapping = copy.copy(container) if owned else container
-    for key in [key for key in mapping if key not in items]:
-        del mapping[key]
+    if [(type(key), key) for key in mapping] != [(type(key), key) for key in items]:
+        mapping.clear()
     for key, value in items.items():
         mapping[key] = value
     return mapping

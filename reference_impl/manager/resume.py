@@ -1,28 +1,47 @@
 """Chooses the checkpoint to resume from, and loads it on all ranks or on none."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from reference_impl.manager import restore, trees
-from reference_impl.manager.config import MODEL
-from reference_impl.manager.engine import Engine
-from reference_impl.manager.failures import ResumeError, describe, is_outage
+import torch
+
+from reference_impl.layout import CorruptCheckpointError
+from reference_impl.manager import manifest, optimizers, parts, snapshot, trees
+from reference_impl.manager.config import MODEL, Config
+from reference_impl.manager.engine import Engine, Opened
+from reference_impl.manager.failures import ResumeError, describe
+from reference_impl.manager.fitting import Fitting, Job, ModelOnlyError
 from reference_impl.manager.ranks import Ranks
-from reference_impl.manager.steps import Status, StepFolder, step_name
+from reference_impl.manager.restore import Restore
+from reference_impl.manager.steps import COMMIT_FILES, Status, StepFolder, step_name
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_LOOK_ALIKE = re.compile(
+    r"(step|checkpoint|ckpt|epoch|iter|export)[a-z]*[^a-z0-9]?[0-9]|^[0-9]+$"
+    r"|\.(distcp|safetensors|pt|pth|ckpt)$",
+    re.IGNORECASE,
+)
+
 
 @dataclass(frozen=True)
 class Resumed:
-    """What `load` loaded. `skipped` maps each later step that was unusable to the reason."""
+    """What `load` loaded. `skipped` maps each later step that was unusable to the reason.
+
+    `unused` names the stored entries that no rank took, and `missing` the live entries that the
+    checkpoint had no value for.
+    """
 
     step: int
     checkpoint_id: str
     skipped: Mapping[int, str] = field(default_factory=dict)
+    unused: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
 
 
 class _DamagedError(ResumeError):
@@ -33,62 +52,130 @@ class _DamagedError(ResumeError):
 class _Candidate:
     step: int
     location: str
-    damage: str | None
+    status: Status
+    reason: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loader:
+    """For one call of `load`."""
+
     folder: StepFolder
     ranks: Ranks
     states: Mapping[str, Any]
-    excluded: frozenset[str]
+    config: Config
+    later: list[int] = field(default_factory=list)  # the steps above one that was asked for
+    model_only: set[int] = field(default_factory=set)  # skipped, though nothing is wrong with them
+    _look_alikes: list[str] = field(default_factory=list)
 
-    def latest(self, engine: Engine, *, can_start_elsewhere: bool) -> Resumed | None:
+    def latest(self, engine: Engine) -> Resumed | None:
         skipped: dict[int, str] = {}
-        damaged = False
+        is_fresh = True
         candidates = self._candidates()  # lazy, so only rank 0 ever touches the storage
         while candidate := self.ranks.first(lambda: next(candidates, None)):
             try:
-                self._load_step(engine, candidate)
-            except (_DamagedError, restore.ModelOnlyError) as error:
+                return replace(self._load_step(engine, candidate), skipped=skipped)
+            except (_DamagedError, ModelOnlyError) as error:
                 logger.warning("Skipping step %d: %s", candidate.step, error)
                 skipped[candidate.step] = str(error)
-                damaged |= isinstance(error, _DamagedError)
-            else:
-                return Resumed(candidate.step, candidate.location, skipped)
-        if damaged or (skipped and not can_start_elsewhere):
-            reasons = "".join(f"\n  {reason}" for reason in list(skipped.values())[:10])
+                is_fresh &= candidate.status is Status.FOREIGN
+                if isinstance(error, ModelOnlyError):
+                    self.model_only.add(candidate.step)
+        reasons = "".join(f"\n  {reason}" for reason in list(skipped.values())[:10])
+        if not is_fresh:
             raise ResumeError(f"no step in {self.folder.root} can be resumed from:{reasons}")
+        alike = self.ranks.first(lambda: self._look_alikes)
+        hint = f", though it holds {alike}. A step is a folder named step-N" if alike else ""
+        if self.config.must_resume:
+            raise ResumeError(f"must_resume is set, and {self.folder.root} has no step{hint}")
+        if alike:
+            logger.warning("Starting afresh: %s has no step to resume%s", self.folder.root, hint)
         return None
 
     def exactly(self, engine: Engine, step: int) -> Resumed:
-        candidate = self.ranks.first(lambda: self._find(step))
-        self._load_step(engine, candidate)
-        return Resumed(step, candidate.location)
+        candidate, self.later = self.ranks.first(lambda: self._find(step))
+        return self._load_step(engine, candidate)
 
-    def load(self, engine: Engine, location: str, *, model_only: bool) -> None:
-        keys = {MODEL} if model_only else set(self.states)
-        wanted = {key: self.states[key] for key in sorted(keys - self.excluded)}
-        ranks = self.ranks
-        tree = ranks.each(lambda: trees.expand(wanted))
-        names = ranks.gather(lambda: {trees.dotted(path) for path, _ in trees.leaves(tree)})
-        held = set().union(*names)
-        all_keys = set().union(*ranks.gather(lambda: set(wanted)))
-        opened = self._reading(location, lambda: engine.open(location, all_keys, ranks))
-        plan = self._agreeing(lambda: restore.plan(tree, opened.entries, held, location))
-        values = self._reading(location, lambda: opened.read(plan.targets))
-        ranks.each(lambda: restore.check(plan, values))
-        ranks.each(lambda: restore.apply(plan, values))
+    def load(self, engine: Engine, step: int, location: str, *, model_only: bool) -> Resumed:
+        ranks, config, where = self.ranks, self.config, location
+        keys = ({MODEL} if model_only else self.states.keys()) - set(config.exclude_from_loading)
+        wanted = {key: self.states[key] for key in keys if key in self.states}
 
-    def _load_step(self, engine: Engine, candidate: _Candidate) -> None:
-        if candidate.damage is not None:
-            raise _DamagedError(f"{candidate.location} is damaged ({candidate.damage})")
-        seed = candidate.step == 0 and MODEL in self.states
-        self.load(engine, candidate.location, model_only=seed)
+        def expand() -> tuple[parts.Parts, trees.Node]:
+            found = parts.find(self.states)
+            tree = optimizers.expand_named(wanted, found)
+            for key, node in (tree.children or {}).items():
+                snapshot.require_restorable(key, node)
+            return found, tree
+
+        found, tree = ranks.each(expand)
+        shares = ranks.gather(lambda: (keys, {trees.dotted(p) for p, _ in trees.nodes(tree)}))
+        all_keys = set().union(*(keys for keys, _ in shares))
+        names = [names for _, names in shares]
+        job = Job(ranks.size, set.union(*names), set.intersection(*names))
+
+        def reading(action: Callable[[], T]) -> T:
+            return self._reading(engine, location, action)
+
+        opened = reading(lambda: engine.open(location, {*all_keys, *manifest.RESERVED}, ranks))
+        data, members = reading(lambda: _read_first(opened, all_keys))
+
+        def fit() -> Fitting:
+            stored = manifest.contents(opened.entries, data, all_keys, ranks)
+            return Fitting(tree, found, stored, job, config, where).run(members)
+
+        fitting = self._agreeing(fit)
+        unused, missing = self._account(fitting, opened, all_keys)
+        restore = ranks.each(lambda: Restore(fitting, casts=model_only))
+        if config.load_in_place:
+            reading(lambda: opened.verify(restore.targets))
+            loaded = ranks.each(lambda: opened.read(restore.targets))  # no way back from here
+        else:
+            loaded = reading(lambda: opened.read(restore.targets))
+        ranks.each(lambda: restore.check(loaded))
+        ranks.each(lambda: restore.apply(loaded))
+        if any(ranks.gather(lambda: bool(restore.changed))):
+            ranks.each(lambda: restore.confirm(expand()[1]))
+        logger.info("Loaded %s", location)
+        if unused:
+            logger.warning("%d entries of %s went unused: %s", len(unused), where, unused[:10])
+        if missing:
+            logger.warning("%d entries did not come from %s: %s", len(missing), where, missing[:10])
+        return Resumed(step, location, unused=unused, missing=missing)
+
+    def _account(
+        self, fitting: Fitting, opened: Opened, keys: Collection[str]
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The entries that are unused and missing, over all ranks."""
+        shares = self.ranks.gather(lambda: (fitting.used(), fitting.strays(), fitting.missing))
+        used = set().union(*(used for used, _, _ in shares))
+        if strays := set.intersection(*(strays for _, strays, _ in shares)) - used:
+            raise fitting.per_rank_error(strays)
+        unused, taken = set(), {opened.entries[name].path[0] for name in used}
+        for name, entry in opened.entries.items():
+            key = str(entry.path[0])
+            if key == manifest.PER_RANK:
+                key = manifest.base_name(name).partition(".")[0]
+            if name not in used and key not in (
+                manifest.MANIFEST,
+                *self.config.exclude_from_loading,
+            ):
+                unused.add(name if key in keys or key in taken else key)
+        if unused and keys and not used:
+            raise ResumeError(f"{fitting.where} holds {sorted(unused)[:5]}, and none of {keys}")
+        return tuple(sorted(unused)), tuple(sorted({n for _, _, names in shares for n in names}))
+
+    def _load_step(self, engine: Engine, candidate: _Candidate) -> Resumed:
+        if candidate.status is Status.DAMAGED:
+            raise _DamagedError(f"{candidate.location} is damaged ({candidate.reason})")
+        if candidate.status is Status.FOREIGN:
+            raise _DamagedError(f"{candidate.location} has another format: {candidate.reason}")
+        seed = candidate.step == 0 and any(self.ranks.gather(lambda: MODEL in self.states))
+        return self.load(engine, candidate.step, candidate.location, model_only=seed)
 
     def _candidates(self) -> Iterator[_Candidate]:
         view = self.folder.view()
-        found = False
+        found, crashed = False, set()
         for step in view.steps:
             if view.is_abandoned(step):
                 continue
@@ -96,51 +183,70 @@ class Loader:
             status, reason = self.folder.status(view, step_name(step))
             if status in (Status.ABSENT, Status.UNFINISHED):
                 logger.warning("Ignoring %s, an unfinished save: %s", location, reason)
+                crashed.add(step_name(step))
                 continue
-            found = True
-            yield _Candidate(step, location, reason if status is Status.DAMAGED else None)
+            found |= status is not Status.FOREIGN
+            yield _Candidate(step, location, status, reason)
         if not found and (abandoned := list(filter(view.is_abandoned, view.steps))):
             raise ResumeError(
                 f"{self.folder.root} holds only steps that a rollback abandoned: {abandoned}."
                 " Choose one with load(step=N)."
             )
+        self._look_alikes = [
+            name
+            for name in sorted({*view.listing.folders, *view.listing.files} - crashed)
+            if name in COMMIT_FILES or (_LOOK_ALIKE.search(name) and not name.startswith("."))
+        ][:10]
 
-    def _find(self, step: int) -> _Candidate:
+    def _find(self, step: int) -> tuple[_Candidate, list[int]]:
         view = self.folder.view()
         location = self.folder.locate(view, step_name(step))
         if step not in view.steps:
             raise FileNotFoundError(f"there is no step {step}: {location} does not exist")
         status, reason = self.folder.status(view, step_name(step))
-        if status in (Status.ABSENT, Status.UNFINISHED):
+        if status not in (Status.COMPLETE, Status.DAMAGED):
             raise FileNotFoundError(f"{location} is not a complete checkpoint: {reason}")
-        return _Candidate(step, location, reason if status is Status.DAMAGED else None)
+        return _Candidate(step, location, status, reason), [n for n in view.steps if n > step]
 
-    def _reading(self, location: str, action: Callable[[], T]) -> T:
-        def read() -> T:
-            try:
-                return action()
-            except Exception as error:
-                if is_outage(error):
-                    raise
-                # A reader may report an outage in its own way, so ask the storage too.
-                if self.ranks.rank == 0 and location.startswith(self.folder.at("")):
-                    self.folder.storage.list(location)
-                raise _DamagedError(f"{location} cannot be loaded ({describe(error)})") from error
-
-        return self._agreeing(read)
+    def _reading(self, engine: Engine, location: str, action: Callable[[], T]) -> T:
+        """An error means damage only if the stored bytes bear that out."""
+        try:
+            return self.ranks.each(action)
+        except Exception as error:
+            failure = error
+        reason: str | None = describe(failure)
+        if not all(self.ranks.gather(lambda: isinstance(failure, CorruptCheckpointError))):
+            reason = self.ranks.first(lambda: engine.damage(location, failure))
+            if reason is None:
+                raise failure
+            with suppress(Exception):  # a backend may pack its files in a way of its own
+                return self.ranks.each(action)
+        raise _DamagedError(f"{location} cannot be loaded ({reason})") from failure
 
     def _agreeing(self, action: Callable[[], T]) -> T:
-        """Like `Ranks.each`, but a step is skipped only if no rank has a graver error."""
+        """Like `Ranks.each`, but every rank skips a step that is model-only for any."""
         results: list[T] = []
-        own: list[ResumeError] = []
 
-        def attempt() -> list[ResumeError]:
+        def attempt() -> ModelOnlyError | None:
             try:
                 results.append(action())
-            except (_DamagedError, restore.ModelOnlyError) as error:
-                own.append(error)
-            return own
+            except ModelOnlyError as error:
+                return error
+            return None
 
-        if errors := [error for found in self.ranks.gather(attempt) for error in found]:
-            raise (own or errors)[0]
+        if error := next(filter(None, self.ranks.gather(attempt)), None):
+            raise error
         return results[0]
+
+
+def _read_first(opened: Opened, keys: Collection[str]) -> tuple[Any, dict[str, Any]]:
+    """The manifest, and the optimizers' lists of parameters, which the rest depends on."""
+    targets: dict[str, torch.Tensor | None] = {
+        name: None
+        for name, entry in opened.entries.items()
+        if optimizers.MEMBER_LIST.search(name) and entry.shape is None
+        if entry.path[0] in (*keys, manifest.PER_RANK)
+    }
+    if entry := opened.entries.get(manifest.MANIFEST):
+        targets[manifest.MANIFEST] = torch.empty(entry.shape or (), dtype=torch.uint8)
+    return targets.get(manifest.MANIFEST), opened.read(targets) if targets else {}

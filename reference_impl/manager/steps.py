@@ -1,4 +1,4 @@
-"""The folder of steps: which one counts, how one is replaced, and which are deleted.
+"""The folder of steps: what is in it, which steps count, and how one is deleted.
 
 Backends own everything inside `step-N`. What the manager must remember across a crash lies
 beside it, as an empty file named `.step-N.MARK`, so one listing shows the whole picture.
@@ -6,12 +6,16 @@ beside it, as an empty file named `.step-N.MARK`, so one listing shows the whole
 
 import enum
 import logging
+import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from reference_impl.manager.failures import describe, is_outage
-from reference_impl.manager.storage import Listing, Storage
+from reference_impl.layout import CorruptCheckpointError
+from reference_impl.manager.engine import Engine
+from reference_impl.manager.failures import OtherFormatError, describe
+from reference_impl.stores import LocalStorage, Storage
+from reference_impl.stores.base import Listing
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +26,12 @@ _OURS = re.compile(r"\.((?:step|export)-(?:0|[1-9][0-9]*))\.(\w+)")
 
 class Mark(enum.Enum):
     UNFINISHED = "unfinished"  # a save began here, and was never acknowledged
+    REWRITING = "rewriting"  # an atomic overwrite began here, and may have left files
     DELETING = "deleting"  # whatever a reader says, parts may be gone
     ABANDONED = "abandoned"  # training went back to an earlier step, and saved from there
     MOVED = "moved"  # it is being rewritten; `.step-N.spare` is the good copy
+    SKIPPED = "skipped"  # a resume could not use it
+    PINNED = "pinned"
 
 
 class Status(enum.Enum):
@@ -32,10 +39,7 @@ class Status(enum.Enum):
     ABSENT = enum.auto()  # provably never committed
     UNFINISHED = enum.auto()  # unreadable, and never acknowledged
     DAMAGED = enum.auto()
-
-
-class UnfinishedError(RuntimeError):
-    """The folder holds no metadata that the manager knows of, yet the reader does not say so."""
+    FOREIGN = enum.auto()  # it holds files that no save of this kind would leave
 
 
 def step_name(step: int) -> str:
@@ -60,169 +64,123 @@ class View:
     def is_abandoned(self, step: int) -> bool:
         return self.has(step_name(step), Mark.ABANDONED)
 
+    def is_present(self, name: str) -> bool:
+        return name in self.listing.folders or parse_step(name) in self.steps
 
-@dataclass(frozen=True)
+    def marked(self) -> list[str]:
+        """The steps and exports that have a mark or a spare."""
+        matches = map(_OURS.fullmatch, [*self.listing.files, *self.listing.folders])
+        known = {"spare", *(mark.value for mark in Mark)}
+        return sorted({match[1] for match in matches if match and match[2] in known})
+
+
 class StepFolder:
-    """Used by rank 0 alone, and by one job at a time."""
+    """`find_steps` and `exists` are the manager's, which a subclass may have replaced."""
 
-    root: str
-    storage: Storage
-    find_steps: Callable[[Collection[str]], Iterable[int]]
-    exists: Callable[[str], bool]
+    def __init__(
+        self,
+        root: str,
+        storage: Storage,
+        engine: Engine,
+        find_steps: Callable[[Collection[str]], Iterable[int]],
+        exists: Callable[[str], bool],
+    ) -> None:
+        self.storage, self.engine = storage, engine
+        self._find_steps, self._exists = find_steps, exists
+        self._root = root
+        self._absolute = os.path.abspath(root) if isinstance(storage, LocalStorage) else None
+
+    @property
+    def root(self) -> str:
+        """As it was given, unless the job has since changed its working directory."""
+        has_moved = self._absolute not in (None, os.path.abspath(self._root))
+        return self._absolute or "" if has_moved else self._root
 
     def at(self, name: str) -> str:
-        bare_scheme = self.root.endswith("://")
-        return self.root + name if bare_scheme else f"{self.root.rstrip('/')}/{name}"
+        root = self.root
+        return root + name if root.endswith("://") else f"{root.rstrip('/')}/{name}"
 
     def spare(self, name: str) -> str:
         return self.at(f".{name}.spare")
 
     def view(self) -> View:
         listed = self.storage.list(self.root)
-        listing = Listing(frozenset(listed.folders), frozenset(listed.files))
-        folders = {*listing.folders, *_owners(listing.files, Mark.MOVED.value)}
-        return View(listing, sorted(set(self.find_steps(sorted(folders))), reverse=True))
+        links = getattr(listed, "links", {})
+        bare = View(Listing(frozenset(listed.folders), frozenset(listed.files), links), [])
+        folders = {*listed.folders, *(name for name in bare.marked() if bare.has(name, Mark.MOVED))}
+        return View(bare.listing, sorted(set(self._find_steps(sorted(folders))), reverse=True))
 
     def locate(self, view: View, name: str) -> str:
         return self.spare(name) if view.has(name, Mark.MOVED) else self.at(name)
 
+    def is_committed(self, location: str) -> bool:
+        """It raises CorruptCheckpointError for bad metadata, and any other error when in doubt."""
+        try:
+            return self.engine.probe(location) or bool(self.storage.list(location).files)
+        except CorruptCheckpointError:
+            raise
+        except Exception as error:
+            # Readers name a missing checkpoint in many ways, so the listing has a say too.
+            listing = self.storage.list(location)
+            if markers := [name for name in COMMIT_FILES if name in listing.files]:
+                if isinstance(error, FileNotFoundError):
+                    message = f"{location} holds {markers[0]}, which this engine does not find"
+                    raise OtherFormatError(message) from error
+                if damage := self.engine.damage(location, error):
+                    raise CorruptCheckpointError(damage) from error
+                raise
+            if isinstance(error, FileNotFoundError) or not self._foreign_names(listing):
+                return False
+            raise
+
     def status(self, view: View, name: str) -> tuple[Status, str]:
-        """The status, and the reason for a bad one. An outage raises."""
+        """The status, and the reason for a bad one. It raises when in doubt."""
         if view.has(name, Mark.DELETING):
             return Status.ABSENT, "it was being deleted"
+        location = self.locate(view, name)
+        crashed = view.has(name, Mark.UNFINISHED) and not view.has(name, Mark.MOVED)
         try:
-            if self.exists(self.locate(view, name)):
+            if self._exists(location):
                 return Status.COMPLETE, ""
+        except CorruptCheckpointError as error:
+            return Status.UNFINISHED if crashed else Status.DAMAGED, describe(error)
         except Exception as error:
-            crashed = view.has(name, Mark.UNFINISHED) and not view.has(name, Mark.MOVED)
-            if crashed or isinstance(error, UnfinishedError):
-                self.storage.list(self.locate(view, name))  # raises in an outage
-                return Status.UNFINISHED, describe(error)
-            if is_outage(error):
+            # In a layout that the manager does not know, any error may mean "no commit".
+            if not crashed or any(f in COMMIT_FILES for f in self.storage.list(location).files):
                 raise
-            return Status.DAMAGED, describe(error)
+            return Status.UNFINISHED, describe(error)
+        if not crashed and (foreign := self._foreign_names(self.storage.list(location))):
+            return Status.FOREIGN, f"it holds {foreign[:3]}, and no checkpoint"
         return Status.ABSENT, "it holds no committed metadata"
 
-    def needs_spare(self, name: str, atomic: bool) -> bool:
-        """Whether a save to `name` would destroy a checkpoint before it commits its own."""
-        view = self.view()
-        if atomic or name not in view.listing.folders or view.has(name, Mark.MOVED):
-            return False
-        if self.status(view, name)[0] in (Status.ABSENT, Status.UNFINISHED):
-            return False
-        self.storage.delete_folder(self.spare(name), COMMIT_FILES)
-        return True
-
-    def begin(self, name: str, atomic: bool) -> None:
-        view = self.view()
-        occupied = name in view.listing.folders
-        if view.has(name, Mark.DELETING):
-            self._delete(view, name)
-        elif view.has(name, Mark.MOVED):
-            self.storage.delete_folder(self.at(name), COMMIT_FILES)
-        elif occupied and atomic:
-            return  # unmarked: what is there stays acknowledged until the commit replaces it
-        elif occupied:
-            self._delete(view, name)
-        self.mark(name, Mark.UNFINISHED)
-
-    def acknowledge(self, name: str) -> None:
-        view = self.view()
-        if name not in view.listing.folders and parse_step(name) not in view.steps:
-            raise RuntimeError(
-                f"{self.at(name)} was saved, but {type(self.storage).__name__} does not list it,"
-                " so no resume would find it. Pass a `storage` that sees what the writer writes."
-            )
-        self._forget(view, name)
-
-    def abandon(self, resumed: int, saved: int) -> None:
-        """Set aside the steps that lay beyond the one that this run resumed from."""
-        view = self.view()
-        if view.is_abandoned(resumed) and resumed < saved:
-            self.storage.delete_file(self._mark_file(step_name(resumed), Mark.ABANDONED))
-        # Lowest first: until the last mark is made, a crash resumes from the old tip.
-        for step in reversed(view.steps):
-            beyond = step > min(resumed, saved) and step != saved
-            if beyond and not view.is_abandoned(step) and not self._is_debris(view, step):
-                self.mark(step_name(step), Mark.ABANDONED)
-
-    def prune(self, saved: int, keep: int) -> None:
-        """Delete debris, and the complete steps beyond the latest `keep` (0 keeps all)."""
-        view = self.view()
-        self._clear_leftovers(view)
-        if keep and self.status(view, step_name(saved))[0] is not Status.COMPLETE:
-            return
-        slots = keep - 1
-        for step in sorted(view.steps, key=view.is_abandoned):
-            name = step_name(step)
-            if step == saved or view.has(name, Mark.DELETING):
-                continue
-            try:
-                ahead = step > saved and not view.is_abandoned(step)
-                if not (keep or ahead or view.has(name, Mark.UNFINISHED)):
-                    continue
-                status, _ = self.status(view, name)
-                if status is Status.COMPLETE and view.has(name, Mark.UNFINISHED):
-                    self.storage.delete_file(self._mark_file(name, Mark.UNFINISHED))
-                if status is Status.ABSENT and (keep or view.has(name, Mark.UNFINISHED)):
-                    self._delete(view, name)
-                elif status is Status.COMPLETE and ahead:
-                    logger.warning(
-                        "A resume will choose %s, not step %d. To roll back, load(step=N) first.",
-                        *(self.at(name), saved),
-                    )
-                elif status is Status.COMPLETE and keep:
-                    slots -= 1
-                    if slots < 0:
-                        self._delete(view, name)
-            except Exception as error:
-                logger.warning("Could not prune %s: %s", self.at(name), describe(error))
-
     def mark(self, name: str, mark: Mark) -> None:
-        self.storage.touch(self._mark_file(name, mark))
+        self.storage.touch(self.at(f".{name}.{mark.value}"))
 
-    def _is_debris(self, view: View, step: int) -> bool:
-        try:
-            return self.status(view, step_name(step))[0] is Status.ABSENT
-        except Exception:
-            return False
+    def unmark(self, name: str, mark: Mark) -> None:
+        self.storage.delete_file(self.at(f".{name}.{mark.value}"))
 
-    def _clear_leftovers(self, view: View) -> None:
-        present = {*view.listing.folders, *map(step_name, view.steps)}
-        marked = {name for mark in Mark for name in _owners(view.listing.files, mark.value)}
-        for name in marked | _owners(view.listing.folders, "spare"):
-            try:
-                if view.has(name, Mark.DELETING):
-                    self._delete(view, name)
-                elif view.has(name, Mark.MOVED):
-                    continue
-                elif name not in present:
-                    self._forget(view, name)
-                else:
-                    self._delete_spare(view, name)
-            except Exception as error:
-                logger.warning("Could not prune %s: %s", self.at(name), describe(error))
+    def delete(self, view: View, name: str, why: str) -> None:
+        if not view.has(name, Mark.DELETING):
+            self.mark(name, Mark.DELETING)
+        self.empty(self.at(name))
+        self.forget(view, name)
+        self.unmark(name, Mark.DELETING)
+        logger.info("Deleted %s: %s", self.at(name), why)
 
-    def _delete(self, view: View, name: str) -> None:
-        self.mark(name, Mark.DELETING)
-        self.storage.delete_folder(self.at(name), COMMIT_FILES)
-        self._forget(view, name)
-        self.storage.delete_file(self._mark_file(name, Mark.DELETING))
+    def empty(self, location: str) -> None:
+        self.storage.delete_folder(location, COMMIT_FILES)
 
-    def _forget(self, view: View, name: str) -> None:
-        for mark in Mark.UNFINISHED, Mark.MOVED, Mark.ABANDONED:
-            if view.has(name, mark):
-                self.storage.delete_file(self._mark_file(name, mark))
-        self._delete_spare(view, name)
+    def forget(self, view: View, name: str) -> None:
+        """Remove the marks that described what was under this name. A pin is the user's."""
+        for mark in Mark:
+            if view.has(name, mark) and mark not in (Mark.DELETING, Mark.PINNED):
+                self.unmark(name, mark)
+        self.delete_spare(view, name)
 
-    def _delete_spare(self, view: View, name: str) -> None:
+    def delete_spare(self, view: View, name: str) -> None:
         if f".{name}.spare" in view.listing.folders:
-            self.storage.delete_folder(self.spare(name), COMMIT_FILES)
+            self.empty(self.spare(name))
 
-    def _mark_file(self, name: str, mark: Mark) -> str:
-        return self.at(f".{name}.{mark.value}")
-
-
-def _owners(names: Iterable[str], suffix: str) -> set[str]:
-    matches = (_OURS.fullmatch(name) for name in names)
-    return {match[1] for match in matches if match and match[2] == suffix}
+    def _foreign_names(self, listing: Listing) -> list[str]:
+        files = [f for f in listing.files if f not in COMMIT_FILES and not self.engine.is_data(f)]
+        return sorted([*files, *listing.folders])

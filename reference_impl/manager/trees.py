@@ -1,83 +1,92 @@
 """The live states as a tree, split into leaves in the way that DCP splits them."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from reference_impl import compat
+if TYPE_CHECKING:
+    from reference_impl.manager.optimizers import Naming
 
 KeyPath = tuple[Any, ...]
 
 
-@dataclass
+class Index(int):
+    """A position in a list, as opposed to an integer key of a dict."""
+
+
+@dataclass(eq=False)
 class Node:
     value: Any
     children: dict[Any, "Node"] | None = None  # None for a leaf
     owner: Stateful | None = None  # set if `value` came from its state_dict()
+    naming: "Naming | None" = None  # set if `value` is an optimizer's state dict
+
+    @property
+    def is_module(self) -> bool:
+        """Whether it is a module's state dict, which a wrapper may have passed on."""
+        is_passed_on = self.children is not None and hasattr(self.value, "_metadata")
+        return is_passed_on or isinstance(self.owner, torch.nn.Module)
 
 
 def expand(value: Any) -> Node:
-    if _is_stateful(value):
+    if is_stateful(value):
         node = expand(value.state_dict())
         node.owner = value
         return node
     if isinstance(value, Mapping):
         return Node(value, {key: expand(child) for key, child in value.items()})
-    if _is_branching_list(value):
-        return Node(value, dict(enumerate(map(expand, value))))
+    if is_branching(value):
+        return Node(value, {Index(at): expand(child) for at, child in enumerate(value)})
     return Node(value)
 
 
-def leaves(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
-    if node.children is None:
-        yield path, node
+def nodes(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
+    """Each node, before its children."""
+    yield path, node
     for key, child in (node.children or {}).items():
-        yield from leaves(child, (*path, key))
+        yield from nodes(child, (*path, key))
+
+
+def leaves(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
+    return ((at, found) for at, found in nodes(node, path) if found.children is None)
+
+
+def rebuilt(plain: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+    """A copy of plain dicts and lists, with `change(path, leaf)` in the place of each leaf."""
+    if isinstance(plain, Mapping):
+        return {key: rebuilt(item, change, (*path, key)) for key, item in plain.items()}
+    if is_branching(plain):
+        return [rebuilt(item, change, (*path, at)) for at, item in enumerate(plain)]
+    return change(path, plain)
 
 
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def capture(states: Mapping[str, Any], *, detach: bool, dtype: torch.dtype | None) -> Any:
-    """Plain dicts and lists to save. With `detach`, they share no memory with `states`."""
-
-    def convert(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return copy.deepcopy(value) if detach else value
-        cast = dtype if dtype and value.is_floating_point() else value.dtype
-        if detach:
-            return compat.map_local(value, lambda part: _host_copy(part, cast))
-        return compat.map_local(value, lambda part: part.resolve_conj().resolve_neg().to(cast))
-
-    # Sorted, because state_dict() may run collectives, which ranks must enter in one order.
-    return _plain(expand(dict(sorted(states.items()))), convert)
-
-
-def _host_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    host = tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-    return host.resolve_conj().resolve_neg()
-
-
-def _plain(node: Node, convert: Callable[[Any], Any]) -> Any:
-    if node.children is None:
-        return convert(node.value)
-    values = {key: _plain(child, convert) for key, child in node.children.items()}
-    return list(values.values()) if isinstance(node.value, list) else values
-
-
-def _is_stateful(value: Any) -> bool:
+def is_stateful(value: Any) -> bool:
     # Much faster than isinstance() with a protocol, which matters for long lists.
     methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return methods and not isinstance(value, type)
 
 
-def _is_branching_list(value: Any) -> bool:
+def is_branching(value: Any) -> bool:
+    """DCP stores a tuple whole. One that holds a stateful object must be opened all the same."""
+    if isinstance(value, tuple):
+        return _holds_stateful(value)
     return isinstance(value, list) and any(
-        isinstance(item, Mapping | torch.Tensor) or _is_stateful(item) or _is_branching_list(item)
+        isinstance(item, Mapping | torch.Tensor) or is_stateful(item) or is_branching(item)
         for item in value
+        if type(item) not in (int, float, str)
     )
+
+
+def _holds_stateful(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_holds_stateful, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_stateful, value))
+    return is_stateful(value)

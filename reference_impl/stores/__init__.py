@@ -1,51 +1,138 @@
-"""The few file operations that the reference backend needs at one location."""
+"""The storage layer: one Store for each medium, and the public Storage classes that open them."""
 
 import os
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
+from reference_impl.stores.base import Listing, Sink, Source, Store
 from reference_impl.stores.local import LocalStore
 
+__all__ = [
+    "BuiltInStorage",
+    "FsspecStorage",
+    "LocalStorage",
+    "Opener",
+    "S3Storage",
+    "Sink",
+    "Source",
+    "Storage",
+    "Store",
+    "storage_for",
+    "supports",
+]
 
-class Sink(Protocol):
-    def write(self, data: bytes | memoryview, /) -> int: ...
+
+@runtime_checkable
+class Storage(Protocol):
+    """Locations are whole paths or URLs. A change is durable when its method returns."""
+
+    def list(self, folder: str) -> Listing:
+        """A fresh listing. It is empty if the folder provably is absent; other failures raise."""
+
+    def touch(self, file: str) -> None:
+        """Create an empty file, and the folders above it."""
+
+    def delete_file(self, file: str) -> None:
+        """Delete a file, if it exists."""
+
+    def delete_folder(self, folder: str, first: Collection[str]) -> None:
+        """Delete a folder, if it exists. The files named in `first` go before any other."""
 
 
-class Source(Protocol):
-    def readinto(self, buffer: memoryview, /) -> int: ...
+class BuiltInStorage(ABC):
+    """A Storage that can also open the files in a folder."""
+
+    @abstractmethod
+    def store(self, folder: str) -> Store: ...
+
+    def list(self, folder: str) -> Listing:
+        return self.store(folder).listing()
+
+    def touch(self, file: str) -> None:
+        folder, name = _split(file)
+        self.store(folder).touch(name)
+
+    def delete_file(self, file: str) -> None:
+        folder, name = _split(file)
+        self.store(folder).delete([name])
+
+    def delete_folder(self, folder: str, first: Collection[str]) -> None:
+        self.store(folder).delete_all(first)
 
 
-class Store(Protocol):
-    """Named files in one folder. FileNotFoundError means provably absent, and nothing else."""
+class LocalStorage(BuiltInStorage):
+    """A POSIX file system. A linked folder can be listed; deleting it removes only the link."""
 
-    def create(self, name: str) -> AbstractContextManager[Sink]:
-        """Write a new file. It is durable after a clean exit, and discarded after an error."""
+    def store(self, folder: str) -> Store:
+        return LocalStore(folder)
 
-    def publish(self, name: str, data: bytes) -> None:
-        """Replace a file atomically and durably."""
 
-    def read(self, name: str) -> bytes: ...
+@dataclass(frozen=True)
+class S3Storage(BuiltInStorage):
+    """`s3://` URLs, through boto3 and its settings."""
 
-    def read_range(self, name: str, offset: int, length: int) -> AbstractContextManager[Source]: ...
+    endpoint_url: str | None = None
 
-    def names(self) -> list[str]:
-        """The files directly in the folder; none if there is no folder."""
+    def store(self, folder: str) -> Store:
+        from reference_impl.stores.s3 import S3Store  # boto3 is slow to import
 
-    def delete(self, names: Iterable[str]) -> None: ...
+        return S3Store(folder, self.endpoint_url)
+
+
+class FsspecStorage(BuiltInStorage):
+    """Any URL that fsspec knows; `options` go to its file system. Names are never globs."""
+
+    def __init__(self, **options: Any) -> None:
+        self.options = options
+
+    def store(self, folder: str) -> Store:
+        from reference_impl.stores.fsspec import FsspecStore
+
+        return FsspecStore(folder, self.options)
 
 
 def supports(location: str | os.PathLike[str]) -> bool:
+    """Whether it is a folder or on S3, where a file can be replaced atomically."""
     text = os.fspath(location)
     return bool(text) and (text.startswith("s3://") or "://" not in text)
 
 
-def open_store(location: str | os.PathLike[str], endpoint_url: str | None = None) -> Store:
-    text = os.fspath(location)
-    if not supports(text):
-        raise ValueError(f"{text!r} is neither a folder nor an s3://bucket/prefix URL")
-    if text.startswith("s3://"):
-        from reference_impl.stores.s3 import S3Store  # boto3 is slow to import
+def storage_for(location: str, endpoint_url: str | None = None) -> BuiltInStorage:
+    """The default for a location's scheme. It touches nothing, and refuses a bad URL."""
+    if "://" not in location:
+        return LocalStorage()
+    if location.startswith("s3://"):
+        from reference_impl.stores.s3 import split_url
 
-        return S3Store(text, endpoint_url)
-    return LocalStore(text)
+        split_url(location)
+        return S3Storage(endpoint_url)
+    import fsspec
+
+    fsspec.get_filesystem_class(location.partition("://")[0])
+    return FsspecStorage()
+
+
+@dataclass(frozen=True)
+class Opener:
+    """Opens any location with the endpoint or options of a Storage. It can be pickled."""
+
+    endpoint_url: str | None = None
+    fsspec: FsspecStorage | None = None
+
+    @classmethod
+    def like(cls, storage: Storage) -> "Opener":
+        if isinstance(storage, FsspecStorage):
+            return cls(fsspec=FsspecStorage(**storage.options))
+        return cls(storage.endpoint_url if isinstance(storage, S3Storage) else None)
+
+    def store(self, folder: str) -> Store:
+        if self.fsspec is not None and "://" in folder:
+            return self.fsspec.store(folder)
+        return storage_for(folder, self.endpoint_url).store(folder)
+
+
+def _split(file: str) -> tuple[str, str]:
+    name = os.fspath(file).rpartition("/")[2]
+    return os.fspath(file).removesuffix(name), name

@@ -1,29 +1,40 @@
 """A folder on a POSIX file system."""
 
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+import stat
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader, BufferedWriter
 from pathlib import Path
 
+from reference_impl.stores.base import Listing, Sink, Store
 
-class LocalStore:
+_WRITE_BACK_BYTES = 4 << 20
+
+
+class LocalStore(Store):
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).absolute()
 
     @contextmanager
-    def create(self, name: str) -> Iterator[BufferedWriter]:
+    def create(self, name: str) -> Iterator[Sink]:
         with self._synced_file(name) as file:
-            yield file
-        sync_folder(self.folder)
+            yield _EagerFile(file)
+        sync(self.folder)
 
     def publish(self, name: str, data: bytes) -> None:
         with self._synced_file(f"{name}.tmp") as file:
             file.write(data)
         os.replace(self.folder / f"{name}.tmp", self.folder / name)
-        sync_folder(self.folder)
+        sync(self.folder)
         # A crashed attempt may have made the folder without making it durable.
-        sync_folder(self.folder.parent)
+        sync(self.folder.parent)
+
+    def touch(self, name: str) -> None:
+        make_folder(self.folder)
+        (self.folder / name).touch()
+        sync(self.folder)
 
     def read(self, name: str) -> bytes:
         return (self.folder / name).read_bytes()
@@ -34,15 +45,48 @@ class LocalStore:
             file.seek(offset)
             yield file
 
-    def names(self) -> list[str]:
+    def listing(self) -> Listing:
         try:
-            return [entry.name for entry in os.scandir(self.folder) if not entry.is_dir()]
+            entries = list(os.scandir(self.folder))
         except FileNotFoundError:
-            return []
+            for path in self.folder, *self.folder.parents:
+                if os.path.islink(path) and not os.path.exists(path):
+                    raise OSError(f"{path} is a link to something that is not there") from None
+            return Listing()
+        links = {entry.name: self._leads_to(entry.path) for entry in entries if entry.is_symlink()}
+        # A link to a disk that is not mounted must not pass for a file, which a resume ignores.
+        files = {e.name for e in entries if (e.is_file() if e.name in links else not e.is_dir())}
+        return Listing({entry.name for entry in entries} - files, files, links)
+
+    def sizes(self) -> dict[str, int]:
+        return {name: (self.folder / name).stat().st_size for name in self.names()}
 
     def delete(self, names: Iterable[str]) -> None:
+        deleted = False
         for name in names:
-            (self.folder / name).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                (self.folder / name).unlink()
+                deleted = True
+        if deleted:
+            sync(self.folder)
+
+    def delete_all(self, first: Collection[str]) -> None:
+        try:
+            mode = os.lstat(self.folder).st_mode
+        except FileNotFoundError:
+            return
+        if stat.S_ISLNK(mode):
+            self.folder.unlink()
+        elif stat.S_ISDIR(mode):
+            self.delete(first)
+            shutil.rmtree(self.folder)
+        sync(self.folder.parent)
+
+    def _leads_to(self, link: str) -> str:
+        target, here = Path(os.path.realpath(link)), os.path.realpath(self.folder)
+        return next(
+            (path.name for path in (target, *target.parents) if str(path.parent) == here), ""
+        )
 
     @contextmanager
     def _synced_file(self, name: str) -> Iterator[BufferedWriter]:
@@ -54,24 +98,66 @@ class LocalStore:
                 os.fsync(file.fileno())
         except BaseException:
             with suppress(OSError):
-                self.delete([name])
+                (self.folder / name).unlink()
             raise
 
 
-def make_folder(folder: Path) -> None:
+class _EagerFile:
+    """Has the disk start on each part at once, so that the final fsync has little to wait for."""
+
+    def __init__(self, file: BufferedWriter) -> None:
+        self._file = file
+        self._started = self._written = 0
+
+    def write(self, data: bytes | memoryview, /) -> int:
+        count = self._file.write(data)
+        self._written += count
+        waiting = self._written - self._started
+        if waiting >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # only a hint: fsync reports what matters
+                os.posix_fadvise(
+                    self._file.fileno(), self._started, waiting, os.POSIX_FADV_DONTNEED
+                )
+            self._started = self._written
+        return count
+
+
+def make_folder(path: str | Path) -> None:
     """Create a folder and its missing parents, so that each survives power loss."""
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
-
-
-def sync_folder(folder: Path) -> None:
+    folder = Path(path).absolute()
+    if folder.is_dir():
+        return
+    make_folder(folder.parent)
+    folder.mkdir(exist_ok=True)
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
+        sync(folder.parent)
+    except OSError:
+        with suppress(OSError):
+            folder.rmdir()  # or the next attempt would take it for durable
+        raise
+
+
+def sync(path: str | Path) -> None:
+    """Make a file's content, or a folder's entries, durable."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
     except PermissionError:
+        if os.access(path, os.R_OK):
+            raise
         return  # a parent that may be entered but not read cannot be synced by anyone here
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_tree(folder: str) -> None:
+    """For files that someone else has written, and may have left in the page cache."""
+    listing = LocalStore(folder).listing()
+    for name in listing.files:
+        sync(f"{folder}/{name}")
+    for name in listing.folders:
+        if name not in listing.links:
+            sync_tree(f"{folder}/{name}")
+    if listing.files or listing.folders:
+        sync(folder)

@@ -4,12 +4,14 @@ import functools
 import os
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import boto3
 from botocore.exceptions import BotoCoreError, ClientError
+
+from reference_impl.stores.base import Listing, Store
 
 _PART_BYTES = 8 << 20
 _PARTS_PER_DOUBLING = 900  # S3 allows 10,000 parts; growing parts lift the size limit that sets
@@ -41,7 +43,7 @@ def error_code(error: ClientError) -> str:
     return str(error.response.get("Error", {}).get("Code"))
 
 
-class S3Store:
+class S3Store(Store):
     def __init__(self, url: str, endpoint_url: str | None = None) -> None:
         self.bucket, key = split_url(url)
         self.prefix = f"{key}/" if key else ""
@@ -73,17 +75,16 @@ class S3Store:
         with closing(self._get(name, Range=f"bytes={offset}-{offset + length - 1}")) as body:
             yield _Download(body)
 
-    def names(self) -> list[str]:
-        return self.children()[1]
-
-    def children(self) -> tuple[list[str], list[str]]:
-        """The folders and the files directly under the prefix."""
+    def listing(self) -> Listing:
         folders, files = self._list(Delimiter="/")
-        return [name[:-1] for name in folders], [name for name in files if name]
+        return Listing([name[:-1] for name in folders], [name for name in files if name])
 
     def descendants(self) -> list[str]:
         """Every key under the prefix, at any depth, with folder markers."""
-        return self._list()[1]
+        return list(self._list()[1])
+
+    def sizes(self) -> dict[str, int]:
+        return self._list(Delimiter="/")[1]
 
     def delete(self, names: Iterable[str]) -> None:
         keys = [{"Key": self.prefix + name} for name in names]
@@ -92,12 +93,27 @@ class S3Store:
             if errors := self.s3.delete_objects(Bucket=self.bucket, Delete=batch).get("Errors"):
                 raise OSError(f"S3 refused to delete {len(errors)} objects, such as {errors[0]}")
 
-    def _list(self, **options: str) -> tuple[list[str], list[str]]:
-        folders, files, skip = [], [], len(self.prefix)
+    def delete_all(self, first: Collection[str]) -> None:
+        names = self.descendants()
+        early = {name for name in names if name.rpartition("/")[2] in first}
+        self.delete(sorted(early))
+        self.delete(name for name in names if name not in early)
+
+    def is_empty(self) -> bool:
+        """A page may hold nothing, and yet be followed by others."""
+        paginator = self.s3.get_paginator("list_objects_v2")
+        pages = paginator.paginate(
+            Bucket=self.bucket, Prefix=self.prefix, PaginationConfig={"PageSize": 1}
+        )
+        return not any(page.get("Contents") for page in pages)
+
+    def _list(self, **options: str) -> tuple[list[str], dict[str, int]]:
+        files: dict[str, int] = {}
+        folders, skip = [], len(self.prefix)
         paginator = self.s3.get_paginator("list_objects_v2")
         for page in paginator.paginate(Bucket=self.bucket, Prefix=self.prefix, **options):
             folders += [entry["Prefix"][skip:] for entry in page.get("CommonPrefixes", ())]
-            files += [entry["Key"][skip:] for entry in page.get("Contents", ())]
+            files |= {entry["Key"][skip:]: entry["Size"] for entry in page.get("Contents", ())}
         return folders, files
 
     def _get(self, name: str, **options: str) -> Any:

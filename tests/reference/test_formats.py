@@ -6,7 +6,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from reference_impl import ReferenceReader, ReferenceWriter, archive
+from reference_impl import ReferenceReader, ReferenceWriter
 from tests.reference import stored
 from tests.reference.places import local_place, stamps, states_at
 from tests.reference.scripts import python
@@ -96,17 +96,3 @@ def test_the_reader_returns_large_tensors_bit_for_bit(tmp_path, writer):
     dcp.save(saved, storage_writer=writer(tmp_path))
     dcp.load(loaded, storage_reader=ReferenceReader(tmp_path))
     assert [name for name in saved if not torch.equal(bits(saved[name]), bits(loaded[name]))] == []
-
-
-def test_plain_tensors_are_viewed_and_others_are_left_to_torch():
-    conjugate = torch.randn(1 << 16, dtype=torch.complex64).conj()
-    for name, tensor in {**large_tensors(), "conjugate": conjugate}.items():
-        file = io.BytesIO()
-        torch.save(tensor[1:], file)
-        data = file.getbuffer()
-        found = archive.tensor_in(data)
-        assert found.dtype == tensor.dtype and torch.equal(bits(found), bits(tensor[1:])), name
-        shared = (
-            0 <= found.data_ptr() - torch.frombuffer(data, dtype=torch.uint8).data_ptr() < len(data)
-        )
-        assert shared == (name != "conjugate"), name

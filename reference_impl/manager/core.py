@@ -122,12 +122,13 @@ class CheckpointManager:
                     self._interrupted = again
                 return False
             self._interrupted = None
-            with self._turn():
-                saved = self._save(self._schedule, step, last_step, force)
-            # Other ranks would not follow, and then all would wait for each other.
-            if self._interrupted is not None and self._ranks().size == 1:
-                self._interrupted()
-            return saved
+            try:
+                with self._turn():
+                    return self._save(self._schedule, step, last_step, force)
+            finally:
+                # Other ranks would not follow, and then all would wait for each other.
+                if self._interrupted is not None and not self._closed and self._ranks().size == 1:
+                    self._interrupted()
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its error if it failed."""
@@ -209,7 +210,8 @@ class CheckpointManager:
         return self._folder.is_committed(checkpoint_id)
 
     def _save(self, schedule: Schedule, step: int, last_step: bool, force: bool) -> bool:
-        due = schedule.due(step)
+        due, course = schedule.due(step), self._saver.course
+        course.lowest = step if course.lowest is None else min(step, course.lowest)
         urgent = force or due is Due.SIGNALLED
         if not (due or last_step or force):
             # Ranks learn of a failure at different times, so they raise it at a due step only.

@@ -23,7 +23,7 @@ class Entry:
     dtype: torch.dtype | None = None
     source: str | None = None  # the name that the engine has it under
     shell: Any = None  # an empty container of the right type
-    placements: tuple[Any, ...] | None = None  # of a DTensor
+    placements: tuple[int | None, ...] | None = None  # a DTensor's sharded dimension on each axis
 
     @property
     def name(self) -> str:

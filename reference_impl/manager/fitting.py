@@ -40,6 +40,7 @@ class Fitting:
         self._resized = stored.saved_size not in (None, job.size)
         self.entries: dict[Node, Entry] = {}  # of each leaf that is loaded
         self.missing: list[str] = []  # live entries that keep their values
+        self.unfed: list[str] = []  # states of which the checkpoint has nothing
         self.matched = renaming.Matched()
 
     def run(self, members: Mapping[str, Any]) -> "Fitting":
@@ -48,6 +49,7 @@ class Fitting:
         self.matched = renaming.match_optimizers(self.tree, self._stored, members, self.where)
         kept = self._settle_differences()
         live = {dotted(path): node for path, node in trees.nodes(self.tree)}
+        states = {key: (node, node.value) for key, node in (self.tree.children or {}).items()}
         for entry in self._stored.entries.values():
             is_placed = entry.name in live and live[entry.name].children is None
             if not is_placed and not (is_bare and entry.path[0] == MODEL):
@@ -56,7 +58,11 @@ class Fitting:
         for at, entry in enumerate(self._stored.entries.values()):
             for prefix in prefixes(entry.path):
                 order.setdefault(dotted(prefix), (at, prefix[-1]))
-        for key, node in (self.tree.children or {}).items():
+        for key, (node, value) in states.items():
+            if node.owner is None and node.value is not value:
+                raise ResumeError(f"{key!r} in {self.where} is not a {type(value).__name__}")
+            if key not in order and not matches(key, self.config.allow_missing):
+                self.unfed.append(key)
             self._follow(node, (key,), order)
         self._assign(kept)
         return self
@@ -190,8 +196,9 @@ class Fitting:
 
     def _may_drop(self, node: Node, name: str) -> bool:
         inside = [found for _, found in trees.nodes(node)]
-        is_new_rank = self._resized and name not in self._job.everywhere
-        if is_new_rank or any(found.owner is not None for found in inside):
+        is_new_rank = self._stored.saved_size != self._job.size and name not in self._job.everywhere
+        is_unrecorded = self._stored.saved_size is None and not any(trees.leaves(node))
+        if is_new_rank or is_unrecorded or any(found.owner is not None for found in inside):
             return False
         has_tensors = any(isinstance(found.value, torch.Tensor) for found in inside)
         return not has_tensors or matches(name, self.config.allow_resize)

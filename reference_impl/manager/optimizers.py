@@ -5,7 +5,7 @@ just before `load_state_dict`, so that neither an optimizer nor its wrapper sees
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 
 from reference_impl.manager import trees
 from reference_impl.manager.failures import ResumeError
-from reference_impl.manager.parts import Parts, unwrapped
+from reference_impl.manager.parts import Parts, find, unwrapped
 from reference_impl.manager.trees import Node
 
 MEMBER_LIST = re.compile(r"\.param_groups\.[0-9]+\.(params|param_names)$")
@@ -34,22 +34,23 @@ class Naming:
         return dict(zip(_chain(self.names), _chain([g["params"] for g in groups]), strict=False))
 
 
-def expand_named(states: Mapping[str, Any], parts: Parts) -> Node:
-    """The tree of `states`, with each optimizer's state under the names of its parameters."""
+def expand_named(states: Mapping[str, Any], keys: Collection[str]) -> tuple[Node, Parts]:
+    """The tree of the states with these keys, each optimizer's under its parameters' names."""
     calls: list[tuple[torch.optim.Optimizer, Any]] = []
     with ExitStack() as hooks:
-        for optimizer in parts.optimizers:
+        for optimizer in find(states).optimizers:
             with suppress(AttributeError):  # a subclass that skips Optimizer.__init__
                 hooks.enter_context(
                     optimizer.register_state_dict_post_hook(lambda *call: calls.append(call))
                 )
         # Sorted, because state_dict() may run collectives, which ranks must enter in one order.
-        tree = trees.expand(dict(sorted(states.items())))
+        tree = trees.expand({key: states[key] for key in sorted(keys) if key in states})
+    parts = find(states)  # FSDP2 shows its sharded parameters for certain only after state_dict()
     for _, node in trees.nodes(tree):
         if _is_optimizer(node):
             node.naming = _naming(node, _optimizer_of(node, calls), parts)
             _rename(node, node.naming.ids, node.naming.names)
-    return tree
+    return tree, parts
 
 
 def put_numbers_back(node: Node) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.distributed import tensor as sharding
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from reference_impl import compat
 from reference_impl.manager import optimizers, trees, values
@@ -51,7 +51,8 @@ class Restore:
             is_tensor = isinstance(leaf.value, torch.Tensor) and leaf in self._tensors
             is_fixed = values.is_generator(leaf.value) or (leaf in states and leaf.owner is None)
             value = loaded.get(entry.source or "")
-            if is_fixed and not is_tensor and not values.fits_in_place(leaf.value, value):
+            is_dict = isinstance(leaf.value, Mapping) and isinstance(value, Mapping)
+            if is_fixed and not (is_tensor or is_dict or values.fits_in_place(leaf.value, value)):
                 raise ResumeError(
                     f"{self._what(entry)} cannot be put into the live {type(leaf.value).__name__}"
                 )
@@ -115,13 +116,14 @@ class Restore:
         """For a leaf that is not live yet. It is sharded as it was, or as its parameter is."""
         assert entry.shape is not None
         like = self._fitting.matched.moments.get(entry.name)
-        if isinstance(like, DTensor) and tuple(like.shape) == entry.shape and entry.shape:
+        if like is not None and tuple(like.shape) == entry.shape and entry.shape:
             return compat.map_local(like, lambda part: torch.empty_like(part, dtype=entry.dtype))
         if entry.placements is not None:
             live = (leaf.value for _, leaf in trees.leaves(self._fitting.tree))
             for tensor in live if like is None else [like]:
                 if isinstance(tensor, DTensor) and tensor.device_mesh.ndim == len(entry.placements):
-                    mesh, placements = tensor.device_mesh, entry.placements
+                    mesh = tensor.device_mesh
+                    placements = [Replicate() if d is None else Shard(d) for d in entry.placements]
                     return sharding.empty(
                         entry.shape, dtype=entry.dtype, device_mesh=mesh, placements=placements
                     )

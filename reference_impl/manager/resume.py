@@ -11,7 +11,7 @@ import torch
 
 from reference_impl.layout import CorruptCheckpointError
 from reference_impl.manager import manifest, optimizers, parts, snapshot, trees
-from reference_impl.manager.config import MODEL, Config
+from reference_impl.manager.config import MODEL, Config, matches
 from reference_impl.manager.engine import Engine, Opened
 from reference_impl.manager.failures import ResumeError, describe
 from reference_impl.manager.fitting import Fitting, Job, ModelOnlyError
@@ -99,11 +99,9 @@ class Loader:
     def load(self, engine: Engine, step: int, location: str, *, model_only: bool) -> Resumed:
         ranks, config, where = self.ranks, self.config, location
         keys = ({MODEL} if model_only else self.states.keys()) - set(config.exclude_from_loading)
-        wanted = {key: self.states[key] for key in keys if key in self.states}
 
         def expand() -> tuple[parts.Parts, trees.Node]:
-            found = parts.find(self.states)
-            tree = optimizers.expand_named(wanted, found)
+            tree, found = optimizers.expand_named(self.states, keys)
             for key, node in (tree.children or {}).items():
                 snapshot.require_restorable(key, node)
             return found, tree
@@ -151,6 +149,7 @@ class Loader:
         used = set().union(*(used for used, _, _ in shares))
         if strays := set.intersection(*(strays for _, strays, _ in shares)) - used:
             raise fitting.per_rank_error(strays)
+        missing = sorted({name for _, _, names in shares for name in names})
         unused, taken = set(), {opened.entries[name].path[0] for name in used}
         for name, entry in opened.entries.items():
             key = str(entry.path[0])
@@ -161,9 +160,15 @@ class Loader:
                 *self.config.exclude_from_loading,
             ):
                 unused.add(name if key in keys or key in taken else key)
-        if unused and keys and not used:
-            raise ResumeError(f"{fitting.where} holds {sorted(unused)[:5]}, and none of {keys}")
-        return tuple(sorted(unused)), tuple(sorted({n for _, _, names in shares for n in names}))
+        # A state that starts empty lacks no entry, so only this shows that it was renamed.
+        unfed = sorted(set().union(*self.ranks.gather(lambda: fitting.unfed)))
+        unfed = [key for key in unfed if not any(matches(name, [key]) for name in missing)]
+        if unfed and (left := sorted(name for name in unused if "." not in name)):
+            raise ResumeError(
+                f"{fitting.where} has no {unfed}, and {left[:5]} would go unused. If no state was"
+                " renamed, use allow_missing."
+            )
+        return tuple(sorted(unused)), tuple(missing)
 
     def _load_step(self, engine: Engine, candidate: _Candidate) -> Resumed:
         if candidate.status is Status.DAMAGED:
@@ -216,7 +221,9 @@ class Loader:
             failure = error
         reason: str | None = describe(failure)
         if not all(self.ranks.gather(lambda: isinstance(failure, CorruptCheckpointError))):
-            reason = self.ranks.first(lambda: engine.damage(location, failure))
+            reason = None
+            with suppress(Exception):
+                reason = self.ranks.first(lambda: engine.damage(location, failure))
             if reason is None:
                 raise failure
             with suppress(Exception):  # a backend may pack its files in a way of its own

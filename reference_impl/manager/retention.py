@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from reference_impl.manager.config import Config
 from reference_impl.manager.failures import describe
 from reference_impl.manager.steps import Mark, Status, StepFolder, View, step_name
+from reference_impl.stores import LocalStorage
+from reference_impl.stores.local import sync_tree
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +33,11 @@ class Retention:
 
         If another job may still be writing, it could spoil that step, so one more is kept.
         """
-        slots = self.config.keep_latest_k - (not contested)
-        for step in sorted(view.steps, key=view.is_abandoned) if self.config.keep_latest_k else ():
+        keep = self.config.keep_latest_k
+        if not keep or len(view.steps) <= keep or not self._is_safe(view, whole):
+            return
+        slots = keep - (not contested)
+        for step in sorted(view.steps, key=view.is_abandoned):
             name, abandoned = step_name(step), view.is_abandoned(step)
             is_behind = not contested if abandoned else step < whole and step not in spared
             if step == whole or not is_behind or view.has(name, Mark.SKIPPED):
@@ -41,10 +46,21 @@ class Retention:
             if is_kept and slots <= 0:
                 continue
             with self._trying(name):
-                if self.folder.status(view, name)[0] is Status.COMPLETE:
+                if self._is_complete(view, name):
                     slots -= 1
                     if slots < 0 and not is_kept:
                         self.folder.delete(view, name, f"step {whole} is newer")
+
+    def _is_safe(self, view: View, step: int) -> bool:
+        """Whether the step is still there, and will be after a power loss."""
+        name = step_name(step)
+        with self._trying(name):
+            if view.is_abandoned(step) or not self._is_complete(view, name):
+                return False
+            if isinstance(self.folder.storage, LocalStorage):
+                sync_tree(self.folder.locate(view, name))
+            return True
+        return False
 
     def _is_kept(self, view: View, step: int) -> bool:
         name, links, every = step_name(step), view.listing.links, self.config.keep_every

@@ -24,7 +24,8 @@ class Course:
     whole: int | None = None  # the last step that it has read or written in full
     skipped: Collection[int] = ()
     rolled_back: Collection[int] = ()  # to be abandoned, once new work is saved
-    saved: set[int] = field(default_factory=set)
+    lowest: int | None = None  # of the steps that `save` was given, due or not
+    begun: set[int] = field(default_factory=set)
     spared: set[int] = field(default_factory=set)  # another run's: never replaced or deleted
 
 
@@ -56,14 +57,20 @@ class Saver:
             if ranks.rank == 0:
                 self._claim.release()
 
+    @property
+    def _contested(self) -> bool:
+        return self._claim.contested
+
     def _prepare(self, name: str) -> bool:
         """Make room. True if the save would destroy a checkpoint before it commits its own."""
         folder, view = self._folder, self._claim.take()
         if (step := parse_step(name)) is not None:
             self._spare_later_steps(view, step)
-        if self._retention.is_behind or view.marked():
+        if self._retention.is_behind or view.marked() or self.course.skipped:
             view = self._make_room(view)
         status = self._replaceable(view, name) if view.is_present(name) else Status.ABSENT
+        if step is not None:
+            self.course.begun.add(step)
         is_atomic = folder.engine.overwrites_atomically and name not in view.listing.links
         if view.has(name, Mark.MOVED) and not view.has(name, Mark.DELETING):
             folder.empty(folder.at(name))
@@ -81,32 +88,33 @@ class Saver:
     def _make_room(self, view: View) -> View:
         """Before the write, because on a full disk there is no afterwards."""
         folder, course, retention = self._folder, self.course, self._retention
-        if not course.saved:
-            for mark in (Mark.UNFINISHED, Mark.SKIPPED) if course.resumed is not None else ():
-                if view.has(resumed := step_name(course.resumed or 0), mark):
-                    folder.unmark(resumed, mark)
-                    view = folder.view()
-        was_behind, retention.is_behind = retention.is_behind, False
-        retention.clear_debris(view, after_commit=False, contested=self._claim.contested)
         for name in map(step_name, course.skipped):
             if view.is_present(name) and not view.has(name, Mark.SKIPPED):
                 folder.mark(name, Mark.SKIPPED)
+        if course.resumed is not None and course.resumed not in course.begun:
+            for mark in Mark.UNFINISHED, Mark.SKIPPED:  # the load has shown that it is good
+                if view.has(step_name(course.resumed), mark):
+                    folder.unmark(step_name(course.resumed), mark)
+        was_behind, retention.is_behind = retention.is_behind, False
         if view.marked() or course.skipped:
-            view = folder.view()
-        course.skipped = ()
-        whole = course.whole
-        if was_behind and whole in view.steps and not view.is_abandoned(whole or 0):
-            retention.prune(view, whole or 0, course.spared, contested=self._claim.contested)
+            retention.clear_debris(folder.view(), after_commit=False, contested=self._contested)
+            view, course.skipped = folder.view(), ()
+        if was_behind and course.whole is not None:
+            retention.prune(view, course.whole, course.spared, contested=self._contested)
             view = folder.view()
         return view
 
     def _spare_later_steps(self, view: View, saving: int) -> None:
-        course = self.course
-        known = {*course.spared, *course.rolled_back, *course.skipped}
+        """Those that this job's counter has not come by are another run's, or another job's."""
+        course, counter = self.course, saving
+        if not course.begun and course.lowest is not None:
+            has_restarted = course.resumed is None or course.lowest < course.resumed
+            counter = course.lowest if has_restarted else saving
+        known = {*course.spared, *course.rolled_back, *course.skipped, *course.begun}
         for step in view.steps:
             name = step_name(step)
             is_set_aside = view.is_abandoned(step) or view.has(name, Mark.SKIPPED)
-            if step <= saving or step in known or step in course.saved or is_set_aside:
+            if step <= counter or step in known or is_set_aside:
                 continue
             try:
                 is_complete = self._folder.status(view, name)[0] is Status.COMPLETE
@@ -134,12 +142,12 @@ class Saver:
             status, reason = Status.DAMAGED, ""
         if status is Status.FOREIGN:
             raise FileExistsError(f"{location} has another format: {reason}. Move it away.")
-        if status is not Status.COMPLETE or step is None or step in course.saved:
+        if status is not Status.COMPLETE or step is None:
             return status
-        if view.has(name, Mark.PINNED) and step != course.resumed:
+        if view.has(name, Mark.PINNED) and step not in (course.resumed, course.whole):
             raise FileExistsError(f"{location} is pinned. To replace it, unpin({step}) first.")
         is_behind = any(later >= step for later in course.spared if later in view.steps)
-        if is_behind and not is_given_up:
+        if is_behind and not is_given_up and step not in course.begun:
             raise FileExistsError(
                 f"{location} belongs to a run that this job did not continue. Roll back with"
                 " load(step=N), or use another folder."
@@ -181,7 +189,6 @@ class Saver:
         logger.info("Saved %s in %.2f s", folder.at(name), time.monotonic() - started)
         if (step := parse_step(name)) is None:
             return
-        course.saved.add(step)
         course.whole = step
         self._abandon(view, step)
         try:
@@ -194,22 +201,22 @@ class Saver:
         """Set aside the steps that lay beyond the one that `load(step=N)` went back to."""
         course = self.course
         if course.resumed is None or saved < course.resumed:
+            course.rolled_back = ()  # the counter has restarted, which is no rollback
             return
         if view.is_abandoned(course.resumed) and saved != course.resumed:
             self._folder.unmark(step_name(course.resumed), Mark.ABANDONED)
         # Lowest first: until the last mark is made, a crash resumes from the old tip.
-        for step in sorted(set(course.rolled_back) - course.saved):
+        for step in sorted(set(course.rolled_back) - {saved}):
             if step in view.steps and not view.is_abandoned(step):
                 self._folder.mark(step_name(step), Mark.ABANDONED)
         course.rolled_back = ()
 
     def _prune(self, step: int) -> None:
         retention, view = self._retention, self._claim.check()
-        contested = self._claim.contested
+        contested = self._contested
         retention.is_behind = contested
         # A rival that came after this job's claim owns the debris now.
         if view.marked() and not contested:
             retention.clear_debris(view, after_commit=True, contested=False)
             view = self._folder.view()
-        if self._folder.status(view, step_name(step))[0] is Status.COMPLETE:
-            retention.prune(view, step, self.course.spared, contested=contested)
+        retention.prune(view, step, self.course.spared, contested=contested)

@@ -35,8 +35,7 @@ class Camera:
         self._tried: set[tuple[str, type]] = set()
 
     def take(self, states: Mapping[str, Any], convert: Convert) -> Snapshot:
-        found = parts.find(states)
-        tree = optimizers.expand_named(states, found)
+        tree, found = optimizers.expand_named(states, states)
         self._check(tree)
         outline: list[Entry] = []
         state = {
@@ -113,8 +112,7 @@ def converter(*, detach: bool, dtype: torch.dtype | None) -> Convert:
 def _plain(node: Node, path: KeyPath, convert: Convert, outline: list[Entry], fixed: bool) -> Any:
     """`fixed` says that the node is a module's, whose live value a load can always follow."""
     if node.children is None:
-        is_sharded = isinstance(node.value, DTensor) and not fixed
-        outline.append(Entry(path, placements=node.value.placements if is_sharded else None))
+        outline.append(Entry(path, placements=None if fixed else _placements(node.value)))
         return convert(node.value)
     if (shell := _shell(node)) is not None:
         outline.append(Entry(path, shell=shell))
@@ -128,6 +126,12 @@ def _plain(node: Node, path: KeyPath, convert: Convert, outline: list[Entry], fi
         return listed
     outline.append(Entry(path, shell=[]))  # DCP would take this list for one value
     return {str(at): item for at, item in items.items()}
+
+
+def _placements(value: Any) -> tuple[int | None, ...] | None:
+    if not isinstance(value, DTensor):
+        return None
+    return tuple(getattr(placement, "dim", None) for placement in value.placements)
 
 
 def _shell(node: Node) -> Any:

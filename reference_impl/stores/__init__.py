@@ -90,7 +90,9 @@ class FsspecStorage(BuiltInStorage):
     def store(self, folder: str) -> Store:
         from reference_impl.stores.fsspec import FsspecStore
 
-        return FsspecStore(folder, self.options)
+        store = FsspecStore(folder, self.options)
+        # fsspec would follow a link, and delete what lies behind it.
+        return LocalStore(store.folder) if store.is_local else store
 
 
 def supports(location: str | os.PathLike[str]) -> bool:

@@ -14,6 +14,7 @@ class FsspecStore(Store):
         self._url, self._options = url, options
         self.fs, self.folder = fsspec.core.url_to_fs(url, **options)
         self.fs.invalidate_cache()
+        self.is_local = type(self.fs) is fsspec.get_filesystem_class("file")
         self._has_buckets = hasattr(self.fs, "split_path")
 
     @contextmanager

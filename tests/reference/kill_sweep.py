@@ -55,7 +55,7 @@ def play(place, options, scenario, kill_at=None):
 
 def sweep(root, options, scenario):
     place = local_place("dcp", root / "run")
-    _, step, value, allowed = scenario
+    start, step, value, allowed = scenario
     seen = set()
     for count in itertools.count():
         shutil.rmtree(root / "run", ignore_errors=True)
@@ -73,7 +73,7 @@ def sweep(root, options, scenario):
         assert status == -signal.SIGKILL, status
         seen.add(resume(place, options))
         assert seen <= set(allowed), (count, seen)
-        play(place, options, (None, step, 99, None))
+        play(place, options, (start if step < 20 and place.has(start) else None, step, 99, None))
         assert resume(place, options) == (step, 99), count
         assert set(os.listdir(place.folder)) == named(step), (count, os.listdir(place.folder))
     assert seen == set(allowed), seen

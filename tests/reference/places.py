@@ -80,6 +80,9 @@ class Place:
     def entries(self):
         return {name.partition("/")[0] for name in self.files.names()}
 
+    def has(self, step):
+        return f"step-{step}/{self.marker}" in self.files.names()
+
     def data_file(self, step):
         """The file that holds the model."""
         names = [name for name in self.files.names() if name.startswith(f"step-{step}/")]

@@ -28,7 +28,7 @@ from benchmarks.reference_backend import MIB, make_state, status_mib
 from reference_impl import CheckpointManager, Config
 
 Sizes = tuple[int, int]
-OPERATIONS = ("save", "load", "load in place")
+OPERATIONS = ("save", "load", "load through scratch")
 
 
 def make_states(sizes: Sizes) -> dict[str, Any]:
@@ -40,7 +40,9 @@ def timed(operation: str, side: str, states: dict[str, Any], folder: Path) -> fl
     if side == "torch":
         (dcp.save if operation == "save" else dcp.load)(states, checkpoint_id=folder)
     else:
-        settings: dict[str, Any] = {"engine": side, "load_in_place": operation == "load in place"}
+        settings: dict[str, Any] = {"engine": side}
+        if operation == "load through scratch":
+            settings["load_in_place"] = False
         with CheckpointManager(Config(folder=folder, interval=1, **settings), states) as manager:
             if not (manager.save(1) if operation == "save" else manager.load()):
                 raise SystemExit(f"{operation} did nothing")

@@ -1,4 +1,4 @@
-"""Kills train.py at random points, and checks that it ends as an uninterrupted run does.
+"""Kills and pre-empts train.py, and checks that it ends as an uninterrupted run does.
 
     python survive_kills.py checkpoints
     python survive_kills.py s3://bucket/run --backend s3torchconnector
@@ -8,11 +8,13 @@ The folder must be new. Options that are not listed here go to train.py.
 
 import argparse
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,18 +25,31 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 STEPS = 40
 DEADLINE_SECONDS = 180
+Strike = Callable[[psutil.Popen], None]
+
+
+def send(number: int, processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def kill(job: psutil.Popen) -> None:
     """SIGKILL torchrun and its ranks, which are in process groups of their own."""
     with suppress(psutil.NoSuchProcess):
-        for process in *job.children(recursive=True), job:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        send(signal.SIGKILL, [*job.children(recursive=True), job])
 
 
-def run(arguments: list[str], kill_at: tuple[int, float] | None = None) -> list[str]:
-    """The job's output. `kill_at` is a step, and how far into the next two steps to strike."""
+def terminate(job: psutil.Popen) -> None:
+    """SIGTERM the last rank and its children. The first must learn of it from the manager."""
+    rank = job.children()[-1]
+    send(signal.SIGTERM, [rank, *rank.children(recursive=True)])
+
+
+def run(
+    arguments: list[str], strike: Strike | None = None, step: int = 0, delay: float = 0
+) -> list[str]:
+    """The job's output. `delay` says how far into the two steps after `step` to strike."""
     command = [*TORCHRUN, *RENDEZVOUS, str(TRAIN), f"--steps={STEPS}", *arguments]
     lines, times = [], []
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as job:
@@ -44,10 +59,13 @@ def run(arguments: list[str], kill_at: tuple[int, float] | None = None) -> list[
             for line in job.stdout:
                 lines.append(line.strip())
                 times.append(time.monotonic())
-                if kill_at and line.startswith("step ") and int(line.split()[1]) >= kill_at[0]:
-                    time.sleep(kill_at[1] * (times[-1] - times[-3:][0]))
-                    return lines
-            if job.wait() != 0 or kill_at:
+                if strike and line.startswith("step ") and int(line.split()[1]) >= step:
+                    time.sleep(delay * (times[-1] - times[-3:][0]))
+                    strike(job)
+                    if strike is kill:
+                        return lines
+                    strike = None
+            if job.wait() != 0 or strike:
                 sys.exit(f"training ended unexpectedly, with status {job.wait()}: {lines[-3:]}")
             return lines
         finally:
@@ -70,8 +88,10 @@ def main() -> None:
     print(f"uninterrupted: digest {expected}")
 
     chance = random.Random(options.seed)
-    for step in sorted(chance.sample(range(4, STEPS - 8), options.kills)):
-        lines = run([options.folder, *passed_on], (step, chance.random()))
+    lines = run([options.folder, *passed_on], terminate, chance.randrange(2, 6))
+    print(f"{lines[0]}; SIGTERM, and {lines[-1]}", flush=True)
+    for step in sorted(chance.sample(range(12, STEPS - 8), options.kills)):
+        lines = run([options.folder, *passed_on], kill, step, chance.random())
         print(f"{lines[0]}; killed after {lines[-1]}", flush=True)
     lines = run([options.folder, *passed_on])
     print(f"{lines[0]}; {lines[-1]}")

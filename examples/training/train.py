@@ -1,44 +1,53 @@
-"""A small tensor-parallel training run that resumes wherever it was stopped.
+"""A small FSDP2 training run, with dropout and shuffled data, that resumes wherever it was stopped.
 
     torchrun --standalone --nproc-per-node 2 train.py checkpoints
 
 The last line of its output is a digest of the model, the optimizer and the running loss.
+On SIGTERM to any rank, it saves and stops.
 """
 
 import argparse
 import functools
 import hashlib
 import os
+import signal
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from reference_impl import CheckpointManager, Config
 
 WIDTH = 64
 BATCH = 32
+EXAMPLES = 448
 
 
 class Batches:
-    """A random stream of examples. The model is split between the ranks, so all see the same."""
+    """This rank's share of the examples, in a new order for each epoch."""
 
     def __init__(self) -> None:
-        self.generator = torch.Generator().manual_seed(1)
+        everything = torch.randn(EXAMPLES, WIDTH, generator=torch.Generator().manual_seed(1))
+        self.examples = everything[dist.get_rank() :: dist.get_world_size()]
+        self.generator = torch.Generator().manual_seed(100 + dist.get_rank())
+        self.left: list[int] = []
 
     def draw(self) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs = torch.randn(BATCH, WIDTH, generator=self.generator)
+        if not self.left:
+            self.left = torch.randperm(len(self.examples), generator=self.generator).tolist()
+        inputs, self.left = self.examples[self.left[:BATCH]], self.left[BATCH:]
         return inputs, inputs.roll(1, dims=1).sin()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"random": self.generator.get_state()}
+        return {"random": self.generator.get_state(), "left": self.left}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.generator.set_state(state["random"])
+        self.left = state["left"]
 
 
 def backend(name: str) -> dict[str, Any]:
@@ -70,9 +79,11 @@ def report(line: str) -> None:
 
 def train(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(WIDTH, 256), nn.GELU(), nn.Linear(256, WIDTH))
+    model = nn.Sequential(nn.Linear(WIDTH, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, WIDTH))
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    for module in model[0], model[-1], model:
+        fully_shard(module, mesh=mesh)
+    torch.manual_seed(1 + dist.get_rank())  # each rank drops other units
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
     batches, progress = Batches(), {"step": 0, "loss": 0.0}
@@ -81,12 +92,14 @@ def train(options: argparse.Namespace) -> None:
         "optimizer": optimizer,
         "schedule": schedule,
         "batches": batches,
+        "dropout": torch.default_generator,
         "progress": progress,
     }
     config = Config(
         folder=options.folder,
-        interval=2,
+        interval=3,
         keep_latest_k=2,
+        save_on_signals=[signal.SIGTERM],
         engine=options.engine,
         async_mode=options.async_mode,
     )
@@ -103,6 +116,9 @@ def train(options: argparse.Namespace) -> None:
             progress.update(step=step, loss=0.9 * progress["loss"] + 0.1 * loss.item())
             report(f"step {step} loss {loss.item():.4f}")
             manager.save(step, last_step=step == options.steps)
+            if manager.preempted:
+                report(f"stopped {step}")
+                return
     report(f"digest {digest(model, optimizer, progress['loss'])}")
 
 

@@ -46,7 +46,7 @@ class Config:
     allow_missing: Collection[str] = ()
     allow_resize: Collection[str] = ()
     allow_cast: Collection[str] = ()
-    load_in_place: bool = False
+    load_in_place: bool | None = None
 
     def __post_init__(self) -> None:
         self._check_each()
@@ -73,6 +73,8 @@ class Config:
         for name in _LISTS:
             if not _is_list_of(str, getattr(self, name)):
                 self._refuse(name, "must be a list of keys")
+        if not isinstance(self.load_in_place, bool | None):
+            self._refuse("load_in_place", "must be True, False or None")
         seconds = self.interval_seconds
         if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
             self._refuse("interval_seconds", "must be a number above 0, or None")

@@ -42,6 +42,7 @@ class DcpEngine:
     reader: ReaderSource
     storage: Storage
     has_own_writer: bool = False
+    has_own_reader: bool = False
     overwrites_atomically: bool = False
 
     @property
@@ -53,8 +54,8 @@ class DcpEngine:
 
     def open(self, location: str, keys: Collection[str], ranks: Ranks) -> Opened:
         entries = ranks.first(lambda: _entries(self._metadata(location)))
-        read = functools.partial(self._read, location, ranks)
-        return Opened(entries, read, functools.partial(read, discard=True))
+        is_on_disk = self.has_own_reader and "://" not in location
+        return Opened(entries, functools.partial(self._read, location, ranks), is_on_disk)
 
     def is_data(self, name: str) -> bool:
         return name.endswith((".distcp", ".metadata.tmp"))
@@ -80,7 +81,7 @@ class DcpEngine:
             # It may be only that the backend has ways of its own. Reading it back settles that.
             try:
                 opened = self.open(location, (), ranks)
-                opened.verify(_everything(opened.entries) if ranks.rank == 0 else {})
+                opened.read(_everything(opened.entries) if ranks.rank == 0 else {}, opened.entries)
             except Exception as error:
                 message = f"{location} is not whole: {suspicion} ({describe(error)})"
                 raise CorruptCheckpointError(message) from error
@@ -108,11 +109,10 @@ class DcpEngine:
         return _reader_at(self.reader, location).read_metadata()
 
     def _read(
-        self, location: str, ranks: Ranks, targets: Targets, *, discard: bool = False
+        self, location: str, ranks: Ranks, targets: Targets, only_verify: Collection[str] = ()
     ) -> dict[str, Any]:
         reader = ranks.each(lambda: _reader_at(self.reader, location))
-        device = "meta" if type(reader) in (ReferenceReader, _Reader) else "cpu"
-        planner = ValuePlanner(device if discard else None)
+        planner = ValuePlanner(only_verify, "meta" if self.has_own_reader else "cpu")
         try:
             with plain_errors():
                 dcp.load(
@@ -140,6 +140,7 @@ def dcp_engine(
         functools.partial(_Reader, opener) if reader is None else reader,
         storage,
         has_own_writer=writer is None,
+        has_own_reader=reader is None,
         overwrites_atomically=writer is None and opener.fsspec is None and stores.supports(folder),
     )
 

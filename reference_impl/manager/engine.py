@@ -30,15 +30,19 @@ class Entry:
         return dotted(self.path) + ("" if self.shell is None else ".")
 
 
+class Read(Protocol):
+    def __call__(self, targets: Targets, only_verify: Collection[str] = ()) -> dict[str, Any]:
+        """Collective. It fills the tensors, and returns the values of the targets that are None.
+
+        The tensors that `only_verify` names stay as they are, but damage to them raises.
+        """
+
+
 @dataclass(frozen=True)
 class Opened:
-    """Both functions are collective."""
-
     entries: Mapping[str, Entry]  # by dotted name
-    # It fills the tensors, and returns the values of the targets that are None.
-    read: Callable[[Targets], dict[str, Any]]
-    # It raises what `read` would raise for damage, and changes no target.
-    verify: Callable[[Targets], object]
+    read: Read
+    is_on_disk: bool  # so that a second read comes from the page cache, and hardly fails
 
 
 class Engine(Protocol):

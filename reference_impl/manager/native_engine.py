@@ -83,12 +83,16 @@ class NativeEngine:
         entries = {name: entry for name, (entry, _) in found.items()}
         entries |= {key: Entry((key,)) for _, key, _ in files if key not in keys}
 
-        def read(targets: Targets) -> dict[str, Any]:
-            tensors = {entries[name].path: t for name, t in targets.items() if t is not None}
+        def read(targets: Targets, only_verify: Collection[str] = ()) -> dict[str, Any]:
+            tensors = {
+                entries[name].path: target
+                for name, target in targets.items()
+                if target is not None and name not in only_verify  # the scan has done that
+            }
             _read_tensors(self.config, location, tensors, ranks.rank)
             return {name: found[name][1] for name, target in targets.items() if target is None}
 
-        return Opened(entries, read, verify=lambda _: None)  # the scan has checked each digest
+        return Opened(entries, read, type(storage) is LocalFileSystemStorage)
 
     def is_data(self, name: str) -> bool:
         match = _ITEM_FILE.fullmatch(name)

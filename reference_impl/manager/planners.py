@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -31,13 +32,13 @@ class WatchedWriter:
 class ValuePlanner(dcp.DefaultLoadPlanner):
     """Collects non-tensor values; where torch itself puts them differs by release.
 
-    With `discard_on`, each tensor is read into a new one on that device, and dropped.
+    Each tensor that `discarded` names is read into a new one on `device`, and dropped.
     """
 
-    def __init__(self, discard_on: str | None = None) -> None:
+    def __init__(self, discarded: Collection[str], device: str) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self.values: dict[str, Any] = {}
-        self._discard_on = discard_on
+        self._discarded, self._device = discarded, device
         self._planned: list[ReadItem] = []
         self._resolved: list[ReadItem] = []  # lists, since a reader may use threads
         self._committed: list[ReadItem] = []
@@ -53,9 +54,9 @@ class ValuePlanner(dcp.DefaultLoadPlanner):
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         self._resolved.append(read_item)
         target: torch.Tensor = super().resolve_tensor(read_item)
-        if self._discard_on is None:
+        if read_item.dest_index.fqn not in self._discarded:
             return target
-        return torch.empty(target.shape, dtype=target.dtype, device=self._discard_on)
+        return torch.empty(target.shape, dtype=target.dtype, device=self._device)
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         self._committed.append(read_item)

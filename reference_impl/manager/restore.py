@@ -1,6 +1,7 @@
-"""Loading in two phases: read into targets, then hand over to the live objects.
+"""Loading in two phases: read everything, then hand over to the live objects.
 
-A target is scratch memory, so that a failed read leaves no trace, unless the load is in place.
+The first phase changes nothing live, so a damaged step leaves no trace. It reads into scratch
+memory; in place, it only verifies the live tensors' bytes, which the second phase reads again.
 """
 
 import copy
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Restore:
     """`casts` lets every live tensor keep its dtype, as befits initial weights."""
 
-    def __init__(self, fitting: Fitting, *, casts: bool) -> None:
+    def __init__(self, fitting: Fitting, *, casts: bool, in_place: bool) -> None:
         self._fitting, self._config, self._casts = fitting, fitting.config, casts
         self._tensors: dict[Node, torch.Tensor] = {}
         self._tied: dict[Any, list[Node]] = {}
@@ -43,6 +44,12 @@ class Restore:
                     self.targets[entry.source or entry.name] = target
                     if target is not None:
                         self._tensors[leaf] = target
+        self.live: dict[str, torch.Tensor] = {}  # the targets that are live memory
+        for leaf, *others in self._tied.values() if in_place else ():
+            if not others:  # scratch memory that is never touched costs nothing
+                source = fitting.entries[leaf].source or ""
+                live = compat.map_local(leaf.value, lambda part: part)
+                self._tensors[leaf] = self.targets[source] = self.live[source] = live
 
     def check(self, loaded: Mapping[str, Any]) -> None:
         """The last chance to refuse before anything live has changed."""
@@ -106,10 +113,7 @@ class Restore:
                 return _scratch(live, entry.dtype)
             self._require_cast(entry, live.dtype)
             self._cast.append(f"{entry.name} from {entry.dtype} to {live.dtype}")
-        tied = self._tied.setdefault(identity(live) or id(leaf), [])
-        tied.append(leaf)
-        if self._config.load_in_place and len(tied) == 1:
-            return compat.map_local(live, lambda part: part)
+        self._tied.setdefault(identity(live) or id(leaf), []).append(leaf)
         return _scratch(live, live.dtype)
 
     def _new_tensor(self, entry: Entry) -> torch.Tensor:

@@ -124,13 +124,12 @@ class Loader:
 
         fitting = self._agreeing(fit)
         unused, missing = self._account(fitting, opened, all_keys)
-        restore = ranks.each(lambda: Restore(fitting, casts=model_only))
-        if config.load_in_place:
-            reading(lambda: opened.verify(restore.targets))
-            loaded = ranks.each(lambda: opened.read(restore.targets))  # no way back from here
-        else:
-            loaded = reading(lambda: opened.read(restore.targets))
+        in_place = opened.is_on_disk if config.load_in_place is None else config.load_in_place
+        restore = ranks.each(lambda: Restore(fitting, casts=model_only, in_place=in_place))
+        loaded = reading(lambda: opened.read(restore.targets, restore.live))
         ranks.each(lambda: restore.check(loaded))
+        if in_place:
+            self._read_in_place(opened, restore)
         ranks.each(lambda: restore.apply(loaded))
         if any(ranks.gather(lambda: bool(restore.changed))):
             ranks.each(lambda: restore.confirm(expand()[1]))
@@ -140,6 +139,14 @@ class Loader:
         if missing:
             logger.warning("%d entries did not come from %s: %s", len(missing), where, missing[:10])
         return Resumed(step, location, unused=unused, missing=missing)
+
+    def _read_in_place(self, opened: Opened, restore: Restore) -> None:
+        """These bytes were good a moment ago, and no other step can be tried from here on."""
+        try:
+            self.ranks.each(lambda: opened.read(restore.live))
+        except Exception as error:
+            logger.warning("The states are partly loaded; trying again after %s", describe(error))
+            self.ranks.each(lambda: opened.read(restore.live))
 
     def _account(
         self, fitting: Fitting, opened: Opened, keys: Collection[str]

@@ -17,7 +17,10 @@ from moto.server import ThreadedMotoServer
 
 from reference_impl import ReferenceWriter
 from tests.reference.backends import DEADLINE, Valve
+from tests.reference.launcher import Launcher
 from tests.reference.places import FsspecFiles, Place, S3Files, local_place
+
+ON_S3 = ["dcp-s3", pytest.param("native-s3", marks=pytest.mark.slow)]
 
 
 def pytest_configure(config):
@@ -133,8 +136,24 @@ def disk(request, tmp_path):
     return local_place(request.param, tmp_path / "run")
 
 
-@pytest.fixture(params=["dcp-local", "dcp-s3", "dcp-memory", "native-local", "native-s3"])
+@pytest.fixture(params=["dcp-local", *ON_S3, "dcp-memory", "native-local"])
 def place(request, tmp_path):
+    yield from make_place(request, tmp_path)
+
+
+@pytest.fixture(params=["dcp-local", *ON_S3, "native-local"])
+def stored(request, tmp_path):
+    """A place that other processes can reach too."""
+    yield from make_place(request, tmp_path)
+
+
+@pytest.fixture(scope="package")
+def launcher():
+    with Launcher() as running:
+        yield running
+
+
+def make_place(request, tmp_path):
     engine, medium = request.param.split("-")
     if engine == "native":
         pytest.importorskip("torch_checkpointing")
@@ -153,9 +172,10 @@ def place(request, tmp_path):
 
 
 @pytest.fixture
-def valve(place, monkeypatch):
+def valve(request, monkeypatch):
     """Sits in front of the data writes of the place's engine."""
     valve = Valve()
+    place = request.getfixturevalue("stored" if "stored" in request.fixturenames else "place")
     if place.engine == "dcp":
         owner, name = ReferenceWriter, "write_data"
     else:

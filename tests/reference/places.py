@@ -56,6 +56,9 @@ class Place:
     def marker(self):
         return {"dcp": ".metadata", "native": "metadata.pkl"}[self.engine]
 
+    def __reduce__(self):
+        return Place, (self.engine, self.folder, None)
+
     def open(self, states, cls=CheckpointManager, **options):
         plugs = ("storage", "storage_writer", "storage_reader")
         given = {name: options.pop(name) for name in plugs if name in options}
@@ -116,6 +119,30 @@ def advance(states, step):
 def stamps(states):
     weights = torch.cat([p.flatten() for p in states["model"].parameters()]).tolist()
     return {*weights, states["progress"]["step"]}
+
+
+class Holder:
+    """The simplest object with state_dict() and load_state_dict()."""
+
+    def __init__(self, **values):
+        self.values = values
+
+    def state_dict(self):
+        return dict(self.values)
+
+    def load_state_dict(self, values):
+        self.values = dict(values)
+
+
+def round_trip(place, saved, live, **options):
+    with place.open(saved, **options) as manager:
+        manager.save(1)
+    return load(place, live, **options)
+
+
+def load(place, states, **options):
+    with place.open(states, **{**options, "async_mode": "disabled"}) as manager:
+        return manager.load()
 
 
 def named(*steps):

@@ -1,4 +1,3 @@
-import io
 from contextlib import closing
 
 import pytest
@@ -7,8 +6,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from reference_impl import ReferenceReader, ReferenceWriter
-from tests.reference import stored
-from tests.reference.places import local_place, stamps, states_at
+from tests.reference import released, stored
+from tests.reference.places import load, local_place, named, stamps, states_at
 from tests.reference.scripts import python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is ")
@@ -42,6 +41,7 @@ def test_stored_checkpoints_still_load(name):
     assert_resumes(local_place("native" if name == "native" else "dcp", stored.FOLDER / name))
 
 
+@pytest.mark.slow
 def test_stock_torch_loads_a_reference_checkpoint_without_this_package(tmp_path):
     with local_place("dcp", tmp_path).open(stored.states(trained=True)) as manager:
         manager.save(3)
@@ -96,3 +96,48 @@ def test_the_reader_returns_large_tensors_bit_for_bit(tmp_path, writer):
     dcp.save(saved, storage_writer=writer(tmp_path))
     dcp.load(loaded, storage_reader=ReferenceReader(tmp_path))
     assert [name for name in saved if not torch.equal(bits(saved[name]), bits(loaded[name]))] == []
+
+
+RELEASED = {
+    path.relative_to(stored.FOLDER / "marks-1").as_posix(): path.read_bytes()
+    for path in (stored.FOLDER / "marks-1").rglob("*")
+    if path.is_file()
+}
+
+
+def test_a_released_folder_resumes_and_is_pruned_by_its_marks(place):
+    for name, data in RELEASED.items():
+        if name.startswith(f"{place.engine}/"):
+            place.files.write(name.partition("/")[2], data)
+    marks = {".step-10.deleting", ".step-45.moved", ".step-50.abandoned", ".step-60.unfinished"}
+    assert marks < place.entries()
+    with place.open(states := released.states(0), keep_latest_k=3) as manager:
+        assert manager.list_steps() == [20, 30, 40, 45]
+        for step in 50, 20, None:
+            resumed = manager.load(step)
+            expected = released.states(step or 45)
+            assert (resumed.step, resumed.skipped, resumed.unused) == (step or 45, {}, ())
+            for key in "model", "optimizer":
+                assert states[key].state_dict() == expected[key].state_dict()
+        manager.save(46)
+    assert place.entries() == named(40, 46) | {".step-45.moved", ".step-45.spare"}
+    assert load(place, released.states(0)).step == 46
+
+
+def test_a_state_of_tensors_adds_only_tensors(tmp_path):
+    with local_place("dcp", tmp_path).open({"data": {3: torch.ones(1), "none": {}}}) as manager:
+        manager.save(1)
+    entries = dcp.FileSystemReader(tmp_path / "step-1").read_metadata().state_dict_metadata
+    assert {type(entry) for entry in entries.values()} == {dcp.TensorStorageMetadata}
+
+
+def test_a_caching_planner_may_save_to_one_location_again(tmp_path):
+    planner = type("Caching", (dcp.DefaultSavePlanner,), {})
+    if not hasattr(planner, "_cached_save_plan"):
+        pytest.skip("this torch caches no plans")
+    for value in 1, 2:
+        state, cached = {"w": torch.full([2], value)}, planner(enable_plan_caching=True)
+        dcp.save(state, storage_writer=ReferenceWriter(tmp_path), planner=cached)
+    state["w"].zero_()
+    dcp.load(state, storage_reader=ReferenceReader(tmp_path))
+    assert state["w"].tolist() == [2, 2]

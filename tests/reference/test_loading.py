@@ -4,7 +4,7 @@ import torch
 from reference_impl import CheckpointManager, ResumeError
 from reference_impl.manager.storage import storage_for
 from tests.reference.backends import Watched
-from tests.reference.places import named, stamps, states_at
+from tests.reference.places import Holder, load, named, stamps, states_at
 
 
 def test_the_latest_complete_step_wins(place):
@@ -75,7 +75,8 @@ def test_step_zero_loads_the_model_only(place):
     place.save(0)
     states = states_at(-1)
     with place.open(states) as manager:
-        assert manager.load().step == 0
+        resumed = manager.load()
+    assert (resumed.step, resumed.unused) == (0, ("progress",))
     assert stamps(states) == {0, -1}
     assert states["progress"] == {"step": -1}
 
@@ -171,3 +172,62 @@ def test_discovery_looks_at_the_newest_step_only(place):
     storage = Watched(storage_for(place.folder), lambda _, location: asked.append(location))
     assert place.resume(cls=Counting, storage=storage).step == 100
     assert asked == [place.folder, f"{place.folder}/step-100"]
+
+
+@pytest.mark.parametrize("change", ["renamed", "renamed and empty", "added"])
+def test_changed_states_never_restart_from_the_initial_weights(stored, change):
+    stored.save(1, folder=f"{stored.folder}/base")
+    saved = states_at(5)
+    with stored.open({"model": saved["model"]} if change == "added" else saved) as manager:
+        manager.save(5)
+    live = {"model": states_at(-1)["model"], "trainer": {} if "empty" in change else {"step": 0}}
+    with pytest.raises(ResumeError, match="trainer"):
+        load(stored, live, initial_load_path=f"{stored.folder}/base/step-1")
+
+
+@pytest.mark.parametrize("name", ["step-000100/a", "step_200/a", ".metadata", "__0_0.distcp"])
+def test_a_fresh_start_among_look_alikes_is_a_warning(disk, caplog, name):
+    disk.files.write("notes.txt", b"")
+    assert disk.resume() is None
+    assert "afresh" not in caplog.text
+    disk.files.write(name, b"")
+    assert disk.resume() is None
+    assert f"though it holds ['{name.partition('/')[0]}']" in caplog.text
+
+
+def test_must_resume_allows_no_other_start(stored):
+    stored.save(1, folder=f"{stored.folder}/base")
+    with pytest.raises(ResumeError, match="must_resume"):
+        stored.resume(must_resume=True, initial_load_path=f"{stored.folder}/base/step-1")
+    stored.save(2)
+    assert stored.resume(must_resume=True).step == 2
+
+
+def test_a_tilde_is_the_home_folder(disk, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    disk.save(1, folder="~/run")
+    resumed = load(disk, states_at(0), folder="~/next", initial_load_path="~/run/step-1")
+    assert resumed.checkpoint_id == f"{disk.folder}/step-1"
+
+
+def test_a_relative_folder_stays_where_it_was(disk, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with disk.open(states_at(1), folder="run") as manager:
+        (tmp_path / "away").mkdir()
+        monkeypatch.chdir("away")
+        manager.save(1)
+    assert disk.entries() == named(1)
+
+
+class Moved:
+    pass
+
+
+def test_a_class_that_no_longer_unpickles_stops_the_resume(stored, monkeypatch):
+    with stored.open(states := {"data": Holder(value=1)}) as manager:
+        manager.save(1)
+        states["data"].values["value"] = Moved()
+        manager.save(2)
+    monkeypatch.delitem(globals(), "Moved")
+    with pytest.raises(AttributeError, match="Moved"):
+        load(stored, {"data": Holder(value=0)})

@@ -1,4 +1,6 @@
 import functools
+import signal
+import sqlite3
 import threading
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from botocore.exceptions import ClientError
 
-from reference_impl import Config, FsspecStorage, ReferenceReader, ResumeError, S3Storage
+from reference_impl import Config, FsspecStorage, ReferenceReader, S3Storage
 from tests.reference.backends import SQLITE, STOCK, SqliteWriter
 from tests.reference.places import Place, local_place, named, states_at
 
@@ -22,8 +24,9 @@ def exercise(place, **plugs):
     place.files.write("step-8/__0_0.distcp", b"debris")
     assert place.resume(**plugs) is None
     place.save(1, 2, 3, 3, keep_latest_k=2, **plugs)
-    assert place.entries() == named(2, 3)
-    place.files.delete(next(n for n in reversed(place.files.names()) if "metadata" not in n))
+    assert place.entries() == named(2, 3, 8)
+    names = [name for name in place.files.names() if name.startswith("step-3/")]
+    place.files.delete(next(name for name in reversed(names) if "metadata" not in name))
     assert place.resume(**plugs).step == 2
 
 
@@ -90,7 +93,7 @@ def test_an_unknown_layouts_failed_first_save_is_a_fresh_start_but_damage_is_not
     assert local.resume(**SQLITE) is None
     local.save(1, **SQLITE)
     local.files.write("step-1/checkpoint.db", b"not a database")
-    with pytest.raises(ResumeError, match="DatabaseError"):
+    with pytest.raises(sqlite3.DatabaseError):
         local.resume(**SQLITE)
 
 
@@ -133,6 +136,7 @@ def test_a_save_that_no_resume_would_find_is_an_error(local, tmp_path):
     assert local.resume().step == 1
 
 
+@pytest.mark.slow
 def test_process_mode_takes_a_closure_and_reports_its_error(local):
     def refuse(location):
         raise PermissionError(f"no entry to {location}")
@@ -174,6 +178,13 @@ def test_hugging_face_weights(local, tmp_path):
         {"export_dtype": torch.bfloat16},
         {"exclude_from_loading": "model"},
         {"initial_load_in_hf": True},
+        {"interval_seconds": 0},
+        {"keep_every": -1},
+        {"save_on_signals": signal.SIGTERM},
+        {"save_on_signals": [signal.SIGKILL]},
+        {"on_new_world_size": "ignore"},
+        {"allow_missing": "model"},
+        {"load_in_place": "yes"},
         {"storage": "s3"},
         {"storage_writer": "s3"},
         {"storage_reader": SqliteWriter("x")},

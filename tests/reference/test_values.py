@@ -1,7 +1,13 @@
+import collections
+import enum
+import random
+
+import numpy
 import pytest
 import torch
 
 from reference_impl import ResumeError
+from tests.reference.places import Holder, load, round_trip
 
 
 class Counter:
@@ -19,13 +25,6 @@ class Counter:
 class Wrapper:
     def __init__(self, inner):
         self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
-
-
-def round_trip(place, saved, live, **options):
-    with place.open(saved, **options) as manager:
-        manager.save(1)
-    with place.open(live) as manager:
-        assert manager.load().step == 1
 
 
 def trainer(steps):
@@ -98,11 +97,155 @@ def test_entries_that_grew_during_training_come_back(disk):
     torch.testing.assert_close(live, grown)
 
 
-def test_a_value_that_cannot_be_restored_in_place_raises(place):
-    progress = {"n": 0}
-    with pytest.raises(TypeError, match=r"states\['step'\] is a int"):
-        round_trip(place, {"a": {"n": 1}, "step": 5}, {"a": progress, "step": 0})
-    assert progress == {"n": 0}
+class OneWay(Exception):
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+@pytest.mark.parametrize(
+    ("state", "says"),
+    [
+        (5, r"states\['bad'\] is a int"),
+        ({"f": lambda: 0}, "cannot be pickled"),
+        ({"e": OneWay(1, 2)}, "cannot be unpickled"),
+        ({object(): 1}, "key that no load"),
+        ({"a.b": 1, "a": {"b": 2}}, "both be stored as 'bad.a.b'"),
+        ({1: 1, "1": 2}, "both be stored"),
+        ({"t": torch.eye(2).to_sparse()}, "sparse"),
+        ({"t": torch.ones(2, device="meta")}, "meta"),
+    ],
+)
+def test_a_state_that_cannot_be_restored_is_refused_at_the_save(disk, state, says):
+    with disk.open({"bad": state}, async_mode="thread") as manager:
+        pytest.raises((TypeError, ValueError), manager.save, 1).match(says)
+    assert not disk.entries()
+
+
+class Split(enum.Enum):
+    TRAIN = 1
+
+
+def test_keys_and_containers_come_back_as_they_were(stored):
+    values = {
+        "offsets": {7: 1, 3: torch.ones(1), "5": 2, (1, "a"): 3, None: 4, 2.5: 5, Split.TRAIN: 6},
+        "empty": {},
+        "log": [{}, {0: {}}, {}],
+        "counts": collections.Counter("abb"),
+        "lists": collections.defaultdict(list, {4: [1]}),
+        "recent": collections.OrderedDict(b=1, a=2),
+    }
+    live = Holder(offsets={0: 0}, recent=collections.OrderedDict(a=0, b=0))
+    round_trip(stored, {"data": Holder(**values)}, {"data": live})
+    assert repr(live.values) == repr(values)
+
+
+def generators(seed):
+    return {
+        "bare": torch.Generator().manual_seed(seed),
+        "nested": {"list": [random.Random(seed)], "pair": (numpy.random.default_rng(seed), 1)},
+        "owned": Holder(old=numpy.random.RandomState(seed)),
+    }
+
+
+def draws(states):
+    bare, nested, old = states["bare"], states["nested"], states["owned"].values["old"]
+    plain = nested["list"][0], nested["pair"][0], old
+    return lambda: [torch.rand(1, generator=bare).item(), *(each.random() for each in plain)]
+
+
+def test_the_live_generators_go_on_where_the_saved_ones_were(stored):
+    live = generators(2)
+    draw = draws(live)  # it holds the objects themselves, as a data loader would
+    round_trip(stored, generators(1), live, async_mode="thread")
+    assert draw() == draws(generators(1))()
+
+
+def test_references_to_collections_and_to_objects_in_tuples_stay_good(disk):
+    saved = {"seen": [1, 2], "in": {"set": {3}, "array": numpy.ones(2)}, "two": (Counter(a=1), [4])}
+    seen, inner, array, counter, shared = [], set(), numpy.zeros(2), Counter(a=0), []
+    live = {"seen": seen, "in": {"set": inner, "array": array}, "two": (counter, [])}
+    saved["in"] |= {"x": [5], "y": [6]}
+    live["in"] |= {"x": shared, "y": shared}
+    round_trip(disk, saved, live)
+    assert (seen, inner, array.tolist(), counter.counts) == ([1, 2], {3}, [1, 1], {"a": 1})
+    assert (live["two"][1], live["in"]["x"], live["in"]["y"]) == ([4], [5], [6])
+
+
+def test_a_tensor_gets_its_saved_dtype_back(stored):
+    exact = torch.tensor([1 / 3], dtype=torch.float64)
+    plain, holder = torch.zeros(1), Holder(total=torch.tensor([0]))
+    saved = {"a": {"t": exact}, "b": Holder(total=exact)}
+    round_trip(stored, saved, {"a": {"t": plain}, "b": holder})
+    torch.testing.assert_close([plain, holder.values["total"]], [exact, exact], rtol=0, atol=0)
+
+
+class Copying(Holder):
+    def load_state_dict(self, values):
+        self.values["weight"].copy_(values["weight"])
+
+
+def test_a_cast_that_loses_precision_needs_consent(disk):
+    model = torch.nn.Linear(1, 1, bias=False)
+    half = torch.nn.Linear(1, 1, bias=False).bfloat16()
+    for live in half, Copying(weight=torch.zeros(1, 1, dtype=torch.bfloat16)):
+        with pytest.raises(ResumeError, match="allow_cast"):
+            round_trip(disk, {"model": model}, {"model": live})
+    load(disk, {"model": half}, allow_cast=["model"])
+    assert torch.equal(half.weight, model.weight.bfloat16())
+    load(disk, {"model": (double := torch.nn.Linear(1, 1, bias=False).double())})
+    assert torch.equal(double.weight, model.weight.double())
+
+
+def test_tied_tensors_cannot_take_two_values(disk):
+    tied = torch.zeros(1)
+    with pytest.raises(ResumeError, match="one live tensor"):
+        round_trip(disk, {"a": torch.ones(1), "b": torch.full([1], 2.0)}, {"a": tied, "b": tied})
+    assert tied.item() == 0
+
+
+def queue(length, **extra):
+    model = torch.nn.Module()
+    model.register_buffer("queue", torch.arange(length))
+    for name, value in extra.items():
+        model.register_parameter(name, torch.nn.Parameter(torch.tensor(value)))
+    return model
+
+
+def test_new_keys_and_other_lengths_are_tolerated_on_request(stored, caplog):
+    saved = {"model": queue(3, old=1.0), "data": Holder(left=torch.ones(4), parts=[torch.ones(1)])}
+    data = Holder(left=torch.ones(0), parts=[torch.zeros(1), torch.zeros(1)])
+    live = {"model": queue(0, new=2.0), "data": data}
+    with pytest.raises(ResumeError, match=r"model\.new.*allow_missing"):
+        round_trip(stored, saved, live, allow_resize=["*"])
+    with pytest.raises(ResumeError, match="allow_resize"):
+        load(stored, live, allow_missing=["*"])
+    resumed = load(stored, live, allow_missing=["model.n*"], allow_resize=["data", "model.queue"])
+    assert (resumed.missing, resumed.unused) == (("model.new",), ("model.old",))
+    assert "went unused: ('model.old',)" in caplog.text
+    assert (live["model"].queue.tolist(), live["model"].new.item()) == ([0, 1, 2], 2)
+    torch.testing.assert_close(data.values, saved["data"].values)
+
+
+def test_a_view_is_stored_without_the_rest_of_its_storage(stored):
+    live = torch.zeros(2)
+    round_trip(stored, {"view": torch.arange(1e6)[5:7]}, {"view": live})
+    assert live.tolist() == [5, 6]
+    assert sum(len(stored.files.read(name)) for name in stored.files.names()) < 10_000
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_large_files_load_and_damage_in_them_leaves_no_trace(stored, in_place):
+    def states(value):
+        big = torch.full([9 << 20], value, dtype=torch.uint8)
+        return {"model": {"big": big, "n": value, "pair": (torch.tensor(value), value)}}
+
+    live = states(0)
+    round_trip(stored, states(1), live, load_in_place=in_place)
+    assert live["model"]["big"].all() and live["model"]["pair"] == (torch.tensor(1), 1)
+    stored.flip(stored.data_file(1))
+    with pytest.raises(ResumeError, match="checksum"):
+        load(stored, live := states(0), load_in_place=in_place)
+    assert not live["model"]["big"].any()
 
 
 def test_a_meta_tensor_is_refused(disk):
@@ -110,7 +253,9 @@ def test_a_meta_tensor_is_refused(disk):
         round_trip(disk, {"t": torch.ones(2)}, {"t": torch.ones(2, device="meta")})
 
 
-@pytest.mark.parametrize("mode", ["disabled", "thread", "process"])
+@pytest.mark.parametrize(
+    "mode", ["disabled", "thread", pytest.param("process", marks=pytest.mark.slow)]
+)
 def test_views_and_rare_dtypes_keep_their_values(disk, mode):
     tensors = {
         "conjugate": torch.tensor([1 + 2j]).conj(),

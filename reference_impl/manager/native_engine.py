@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch_checkpointing import CheckpointManager, ItemSpec
 from torch_checkpointing.checkpoint_writer import CheckpointWriterConfig
 from torch_checkpointing.config import SyncCheckpointSaverConfig
-from torch_checkpointing.default_resharder import DefaultResharder
+from torch_checkpointing.default_resharder import DefaultResharder, ReshardingReadStrategy
 from torch_checkpointing.distributed_metadata import (
     DistributedItemMetadata,
     DistributedMetadata,
@@ -36,7 +36,7 @@ from torch_checkpointing.storage.base_storage import Storage as NativeStorage
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorage
 
 from reference_impl import compat, layout
-from reference_impl.manager import trees
+from reference_impl.manager import trees, values
 from reference_impl.manager.engine import Entry, Opened, Targets, Write
 from reference_impl.manager.native_files import scan
 from reference_impl.manager.native_storage import choose_storages
@@ -82,6 +82,8 @@ class NativeEngine:
                 found.setdefault(name, leaf)
         entries = {name: entry for name, (entry, _) in found.items()}
         entries |= {key: Entry((key,)) for _, key, _ in files if key not in keys}
+        # The package first opens a file with meta tensors, which a generator in it cannot bear.
+        whole = {entry.path[0] for entry, value in found.values() if values.holds_tensor(value)}
 
         def read(targets: Targets, only_verify: Collection[str] = ()) -> dict[str, Any]:
             tensors = {
@@ -89,7 +91,9 @@ class NativeEngine:
                 for name, target in targets.items()
                 if target is not None and name not in only_verify  # the scan has done that
             }
-            _read_tensors(self.config, location, tensors, ranks.rank)
+            for is_whole in False, True:
+                chosen = {p: t for p, t in tensors.items() if (p[0] in whole) == is_whole}
+                _read_tensors(self.config, location, chosen, _Resharder(ranks.rank, is_whole))
             return {name: found[name][1] for name, target in targets.items() if target is None}
 
         return Opened(entries, read, type(storage) is LocalFileSystemStorage)
@@ -219,7 +223,10 @@ def _names(storage: NativeStorage, folder: Path) -> set[str]:
 
 
 def _read_tensors(
-    config: StorageConfig, location: str, tensors: Mapping[trees.KeyPath, torch.Tensor], rank: int
+    config: StorageConfig,
+    location: str,
+    tensors: Mapping[trees.KeyPath, torch.Tensor],
+    resharder: DefaultResharder,
 ) -> None:
     into: dict[str, Any] = {}
     for path, tensor in tensors.items():
@@ -229,15 +236,16 @@ def _read_tensors(
             parent[path[-1]] = tensor
     if into:
         cached = _Ready(_Cached(config.create_storage()))
-        with closing(_manager(cached, ItemSpec(resharder=_Resharder(rank)))) as manager:
+        with closing(_manager(cached, ItemSpec(resharder=resharder))) as manager:
             manager.load(location, into=into, strict=True)
 
 
 class _Resharder(DefaultResharder):
     """Always reads by the metadata: a rank's own file may not exist, or may lack a tensor."""
 
-    def __init__(self, rank: int) -> None:
-        super().__init__()
+    def __init__(self, rank: int, reads_whole_files: bool) -> None:
+        kinds = ReshardingReadStrategy
+        super().__init__(read_strategy=kinds.FULL_FILE if reads_whole_files else kinds.AUTO)
         self._rank = rank
 
     def should_reshard(self, source_metadata: Any, target_metadata: Any) -> bool:

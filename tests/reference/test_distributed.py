@@ -132,7 +132,8 @@ def save_trained(place, kind):
 
 
 def resume_trained(place, kind):
-    assert not load(place, states := build(kind, 0)).missing
+    states = build(kind, 0)
+    assert not load(place, states).missing
     found = contents(states)
     train(states)
     return found

@@ -116,8 +116,9 @@ class OneWay(Exception):
     ],
 )
 def test_a_state_that_cannot_be_restored_is_refused_at_the_save(disk, state, says):
-    with disk.open({"bad": state}, async_mode="thread") as manager:
-        pytest.raises((TypeError, ValueError), manager.save, 1).match(says)
+    manager = disk.open({"bad": state}, async_mode="thread")
+    with manager, pytest.raises((TypeError, ValueError), match=says):
+        manager.save(1)
     assert not disk.entries()
 
 
@@ -143,7 +144,7 @@ def generators(seed):
     return {
         "bare": torch.Generator().manual_seed(seed),
         "nested": {"list": [random.Random(seed)], "pair": (numpy.random.default_rng(seed), 1)},
-        "owned": Holder(old=numpy.random.RandomState(seed)),
+        "owned": Holder(old=numpy.random.RandomState(seed), new=torch.Generator(), t=torch.ones(1)),
     }
 
 

@@ -61,7 +61,8 @@ class Fitting:
         for key, (node, value) in states.items():
             if node.owner is None and node.value is not value:
                 raise ResumeError(f"{key!r} in {self.where} is not a {type(value).__name__}")
-            if key not in order and not matches(key, self.config.allow_missing):
+            may_be_empty = node.is_module or isinstance(node.owner, torch.amp.GradScaler)
+            if key not in order and not (may_be_empty or matches(key, self.config.allow_missing)):
                 self.unfed.append(key)
             self._follow(node, (key,), order)
         self._assign(kept)

@@ -43,20 +43,19 @@ def write(engine_write: Write, snapshot: Snapshot, ranks: Ranks, location: str) 
     state = trees.rebuilt(snapshot.state, place)
     if own:
         state[PER_RANK] = own
-    shares = ranks.gather(lambda: _share(snapshot, variants))
-    outlines: dict[str, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, (_, by_state, _) in enumerate(shares):
-        for key, outline in by_state.items():
-            outlines[key][outline].append(rank)
+    outlines = ranks.distinct(ranks.each(lambda: _outlines(snapshot)))
+    shares = ranks.gather(lambda: (snapshot.is_plain, snapshot.statistics & variants.keys()))
     variants = {name: found for name, found in variants.items() if name not in snapshot.broadcast}
-    is_plain = all(plain and ours == shares[0][1] for plain, ours, _ in shares)
-    if ranks.rank == 0 and (variants or not is_plain):
+    is_uniform = all(
+        len(who) == ranks.size for state in outlines.values() for who in state.values()
+    )
+    if ranks.rank == 0 and (variants or not is_uniform or not all(plain for plain, _ in shares)):
         manifest = {
             "version": _VERSION,
             "size": ranks.size,
-            "outlines": {key: dict(found) for key, found in outlines.items()},
+            "outlines": outlines,
             "variants": variants,
-            "statistics": set().union(*(names for _, _, names in shares)),
+            "statistics": set().union(*(names for _, names in shares)),
         }
         state[MANIFEST] = torch.frombuffer(bytearray(pickle.dumps(manifest)), dtype=torch.uint8)
     return engine_write(location, state, ranks)
@@ -73,25 +72,34 @@ def find_variants(snapshot: Snapshot, ranks: Ranks) -> _Variants:
         mesh = value.device_mesh.mesh.flatten().tolist()
         return (b"", []) if len(mesh) == ranks.size else (values.fingerprint(value), mesh)
 
-    found = trees.leaves(trees.expand(snapshot.state))
-    prints = ranks.gather(lambda: {dotted(path): describe(leaf.value) for path, leaf in found})
+    def describe_state(key: str) -> bytes:
+        found = trees.leaves(trees.expand(snapshot.state[key]), (key,))
+        return values.stable_pickle({dotted(path): describe(leaf.value) for path, leaf in found})
+
+    states = ranks.distinct(
+        ranks.each(lambda: {key: describe_state(key) for key in snapshot.state})
+    )
     holders: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, by_name in enumerate(prints):
-        for name, (own, mesh) in by_name.items():
-            # DTensors on different meshes are one value if all of their shards agree.
-            shards = tuple(prints[member].get(name, (None,))[0] for member in mesh)
-            holders[name][shards or own].append(rank)
-    return {name: list(found.values()) for name, found in holders.items() if len(found) > 1}
+    for forms in states.values():
+        loaded = [(pickle.loads(data), who) for data, who in forms.items() if len(forms) > 1]
+        prints = {rank: by_name for by_name, who in loaded for rank in who}
+        for by_name, who in loaded:
+            for name, (own, mesh) in by_name.items():
+                # DTensors on different meshes are one value if all of their shards agree.
+                shards = tuple(prints.get(member, {}).get(name, (None,))[0] for member in mesh)
+                holders[name][shards or own] += who
+    return {
+        n: sorted(map(sorted, found.values())) for n, found in holders.items() if len(found) > 1
+    }
 
 
-def _share(snapshot: Snapshot, variants: _Variants) -> tuple[bool, dict[str, bytes], set[str]]:
+def _outlines(snapshot: Snapshot) -> dict[str, bytes]:
+    """One pickle a state, so that loading the model needs no class that another state uses."""
     by_state = defaultdict(list)
     for entry in snapshot.outline:
         path = [[int(key)] if isinstance(key, Index) else key for key in entry.path]
         by_state[entry.path[0]].append((path, entry.shell, entry.placements))
-    # One pickle a state, so that loading the model needs no class that another state uses.
-    outlines = {key: values.stable_pickle(outline) for key, outline in by_state.items()}
-    return snapshot.is_plain, outlines, snapshot.statistics & variants.keys()
+    return {key: values.stable_pickle(outline) for key, outline in by_state.items()}
 
 
 @dataclass

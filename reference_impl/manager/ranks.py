@@ -1,14 +1,15 @@
 """Agreement between ranks: a result or an error on one rank is seen by all."""
 
 import pickle
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+import xxhash
 
 from reference_impl.manager.failures import describe
 
@@ -65,6 +66,21 @@ class Ranks:
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone, and give each rank its result."""
         return cast(T, self.gather(lambda: action() if self.rank == 0 else None)[0])
+
+    def distinct(self, own: Mapping[str, bytes]) -> dict[str, dict[bytes, list[int]]]:
+        """For each key, its values and the ranks that have each. A value is sent only once."""
+        holders: dict[tuple[str, bytes], list[int]] = defaultdict(list)
+        digests = {key: xxhash.xxh3_128_digest(value) for key, value in own.items()}
+        for rank, theirs in enumerate(self.gather(lambda: digests)):
+            for pair in theirs.items():
+                holders[pair].append(rank)
+        sent = self.gather(
+            lambda: {k: own[k] for k, d in digests.items() if holders[k, d][0] == self.rank}
+        )
+        found: dict[str, dict[bytes, list[int]]] = defaultdict(dict)
+        for (key, _), ranks in holders.items():
+            found[key][sent[ranks[0]][key]] = ranks
+        return dict(found)
 
     def highest(self, number: int) -> int:
         """Cheap enough for every training step."""

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.reference.backends import DEADLINE
-from tests.reference.places import advance, named, stamps, states_at
+from tests.reference.places import advance, local_place, named, stamps, states_at
 
 
 def test_steps_are_saved_when_due(place):
@@ -113,7 +113,8 @@ def test_saving_a_step_again_replaces_it_or_keeps_it(place, valve):
     assert (stamps(states), place.entries()) == ({5}, named(1))
 
 
-def test_process_mode_writes_in_a_child_that_can_be_replaced(disk):
+def test_process_mode_writes_in_a_child_that_can_be_replaced(tmp_path):
+    disk = local_place("dcp", tmp_path)
     me = psutil.Process()
     before, states = set(me.children()), states_at(1)
     with disk.open(states, async_mode="process", keep_latest_k=1) as manager:

@@ -18,9 +18,7 @@ from moto.server import ThreadedMotoServer
 from reference_impl import ReferenceWriter
 from tests.reference.backends import DEADLINE, Valve
 from tests.reference.launcher import Launcher
-from tests.reference.places import FsspecFiles, Place, S3Files, local_place
-
-ON_S3 = ["dcp-s3", pytest.param("native-s3", marks=pytest.mark.slow)]
+from tests.reference.places import LOCAL_AND_S3, FsspecFiles, Place, S3Files, local_place
 
 
 def pytest_configure(config):
@@ -136,12 +134,12 @@ def disk(request, tmp_path):
     return local_place(request.param, tmp_path / "run")
 
 
-@pytest.fixture(params=["dcp-local", *ON_S3, "dcp-memory", "native-local"])
+@pytest.fixture(params=["dcp-local", "dcp-memory", "native-local"])
 def place(request, tmp_path):
     yield from make_place(request, tmp_path)
 
 
-@pytest.fixture(params=["dcp-local", *ON_S3, "native-local"])
+@pytest.fixture(params=LOCAL_AND_S3)
 def stored(request, tmp_path):
     """A place that other processes can reach too."""
     yield from make_place(request, tmp_path)

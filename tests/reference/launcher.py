@@ -1,6 +1,7 @@
 """Runs functions in processes of their own, forked from one that has imported torch once."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from tests.reference.backends import DEADLINE
+from tests.reference.places import local_place
 from tests.reference.scripts import ROOT
 
 KILLED = "killed"
@@ -105,9 +107,13 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     # Their slow first uses happen once, before the forks.
-    torch.optim.AdamW([torch.zeros(1)])
+    torch.optim.AdamW([torch.zeros(1)]).step()
+    with tempfile.TemporaryDirectory() as scratch:
+        local_place("dcp", scratch).save(1)
+        local_place("dcp", scratch).resume()
     keys = {"aws_access_key_id": "dummy-key", "aws_secret_access_key": "dummy-secret"}
     boto3.client("s3", "us-east-1", endpoint_url="http://127.0.0.1", **keys)  # it sends nothing
+    gc.freeze()  # or each fork would copy the pages that a collection looks at
     with Connection(int(sys.argv[1])) as channel, contextlib.suppress(EOFError):
         while True:
             channel.send(_run(channel.recv()))

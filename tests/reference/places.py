@@ -4,9 +4,18 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 
 from reference_impl import CheckpointManager, Config
+
+LOCAL_AND_S3 = [
+    "dcp-local",
+    "dcp-s3",
+    "native-local",
+    pytest.param("native-s3", marks=pytest.mark.slow),
+]
+everywhere = pytest.mark.parametrize("place", [*LOCAL_AND_S3, "dcp-memory"], indirect=True)
 
 
 class FsspecFiles:

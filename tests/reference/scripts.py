@@ -22,8 +22,3 @@ def python(*arguments, timeout=240):
             raise
     assert job.returncode == 0, output
     return output
-
-
-def torchrun(ranks, *arguments):
-    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, *arguments)

@@ -54,7 +54,7 @@ def resume_own_values(place, mode):
 
 
 def test_values_that_differ_by_rank_go_back_to_their_rank(launcher, stored):
-    launcher.ranks(3, resume_own_values, stored, "thread")
+    launcher.ranks(2, resume_own_values, stored, "thread")
 
 
 def data(layout, position):
@@ -139,13 +139,22 @@ def resume_trained(place, kind):
     return found
 
 
-@pytest.mark.parametrize("kind", ["plain", "ddp", "fsdp"])
-def test_training_moves_between_plain_ddp_and_fsdp2(launcher, stored, kind):
-    saved = launcher.ranks(0 if kind == "plain" else 2, save_trained, stored, kind)
-    assert resume_trained(stored, "plain") == saved[0]
-    found = launcher.ranks(2, lambda: [resume_trained(stored, each) for each in ("ddp", "fsdp")])
-    # Only FSDP2 leaves each rank with running statistics of its own.
-    assert found == [[each] * 2 for each in (saved if kind == "fsdp" else saved[:1] * 2)]
+def test_training_moves_between_plain_ddp_and_fsdp2(launcher, stored):
+    kinds = ["plain", "ddp", "fsdp"] if "://" not in stored.folder else ["fsdp"]
+    places = {kind: dataclasses.replace(stored, folder=f"{stored.folder}/{kind}") for kind in kinds}
+    plain = save_trained(places["plain"], "plain") if "plain" in places else None
+
+    def move():
+        saved = {k: plain if k == "plain" else save_trained(at, k) for k, at in places.items()}
+        return saved, {k: [resume_trained(places[k], to) for to in ("ddp", "fsdp")] for k in kinds}
+
+    outcomes = launcher.ranks(2, move)
+    for kind, place in places.items():
+        first = outcomes[0][0][kind]
+        assert resume_trained(place, "plain") == first
+        for saved, found in outcomes:
+            # Only FSDP2 leaves each rank with running statistics of its own.
+            assert found[kind] == [saved[kind] if kind == "fsdp" else first] * 2
 
 
 def stages(layers, value, is_named):

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from reference_impl import ReferenceReader, ReferenceWriter
 from tests.reference import released, stored
-from tests.reference.places import load, local_place, named, stamps, states_at
+from tests.reference.places import everywhere, load, local_place, named, stamps, states_at
 from tests.reference.scripts import python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is ")
@@ -105,6 +105,7 @@ RELEASED = {
 }
 
 
+@everywhere
 def test_a_released_folder_resumes_and_is_pruned_by_its_marks(place):
     for name, data in RELEASED.items():
         if name.startswith(f"{place.engine}/"):

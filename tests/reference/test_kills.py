@@ -55,9 +55,13 @@ def play(place, options, start, step, value, kill_at=None):
         manager.save(step)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize(
-    "setup", ["reference", *(pytest.param(n, marks=pytest.mark.slow) for n in list(SETUPS)[1:])]
+    ("setup", "scenario"),
+    [
+        *itertools.product(["reference"], SCENARIOS),
+        *(pytest.param("native", scenario, marks=pytest.mark.slow) for scenario in SCENARIOS),
+        *(pytest.param(setup, "again", marks=pytest.mark.slow) for setup in ("stock", "sqlite")),
+    ],
 )
 def test_a_kill_at_any_change_leaves_the_old_step_or_the_new(launcher, tmp_path, setup, scenario):
     if setup == "native":

@@ -4,9 +4,10 @@ import torch
 from reference_impl import CheckpointManager, ResumeError
 from reference_impl.manager.storage import storage_for
 from tests.reference.backends import Watched
-from tests.reference.places import Holder, load, named, stamps, states_at
+from tests.reference.places import Holder, everywhere, load, named, stamps, states_at
 
 
+@everywhere
 def test_the_latest_complete_step_wins(place):
     place.save(2, 5, 8)
     for name in place.files.names():
@@ -71,6 +72,7 @@ def test_an_outage_at_the_newest_step_is_not_taken_for_damage(place):
         place.resume(cls=Flaky)
 
 
+@everywhere
 def test_step_zero_loads_the_model_only(place):
     place.save(0)
     states = states_at(-1)
@@ -93,6 +95,7 @@ def test_excluded_keys_are_left_alone(place):
 
 
 @pytest.mark.parametrize("damage", ["flipped data", "short data", "no data", "flipped metadata"])
+@everywhere
 def test_a_damaged_step_falls_back(place, damage, caplog):
     place.save(1, 2)
     name = place.data_file(2) if damage.endswith(" data") else f"step-2/{place.marker}"

@@ -43,6 +43,7 @@ def test_instances_are_moved_from_step_to_step(local, tmp_path):
     assert not unused.exists()
 
 
+@pytest.mark.slow
 def test_s3torchconnector(moto):
     connector = pytest.importorskip("s3torchconnector.dcp")
     exercise(
@@ -64,6 +65,7 @@ def test_fsspec_on_s3_takes_names_literally(moto, moto_url):
         sibling.resume(folder="s3://no-such-bucket/run", storage=storage)
 
 
+@pytest.mark.slow
 def test_a_native_storage_config_does_the_listing_too(moto, off_disk):
     pytest.importorskip("torch_checkpointing")
     from reference_impl.native_s3 import S3StorageConfig

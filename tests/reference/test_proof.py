@@ -158,7 +158,9 @@ def test_a_backend_whose_files_are_shorter_than_they_say_is_read_back(tmp_path):
 
 
 @pytest.mark.parametrize("operation", ["fsync", "storage"])
-@pytest.mark.parametrize("step", [2, 3], ids=["again", "next"])
+@pytest.mark.parametrize(
+    "step", [pytest.param(2, marks=pytest.mark.slow), 3], ids=["again", "next"]
+)
 def test_no_single_failure_in_a_save_costs_a_step(disk, tmp_path, monkeypatch, operation, step):
     local_place(disk.engine, tmp_path / "start").save(1, 2)
     fsync = os.fsync

@@ -5,7 +5,7 @@ import pytest
 
 from reference_impl import CheckpointManager, ResumeError
 from tests.reference.backends import DEADLINE, HalfDeleting
-from tests.reference.places import advance, local_place, named, states_at
+from tests.reference.places import advance, everywhere, local_place, named, states_at
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(0, [1, 9, 10]), (1, [10]), (2, [9, 10])])
@@ -15,6 +15,7 @@ def test_the_latest_steps_are_kept(place, keep, kept):
     assert place.resume().step == 10
 
 
+@everywhere
 def test_nothing_is_deleted_before_the_commit(place, valve):
     place.save(1)
     with place.open(states_at(2), async_mode="thread", keep_latest_k=1) as manager:
@@ -26,6 +27,7 @@ def test_nothing_is_deleted_before_the_commit(place, valve):
     assert place.entries() == named(2)
 
 
+@everywhere
 def test_debris_takes_no_slot_and_foreign_names_are_spared(place):
     place.save(1, 2)
     foreign = ["notes.txt", "step-0", "step-01/a", "tmp_step-1/a", "step-1.bak/a", ".step-1.mine"]
@@ -68,6 +70,7 @@ def roll_back(place, to, steps, **options):
             assert place.resume().step == step
 
 
+@everywhere
 def test_work_after_a_rollback_is_kept_and_resumed_from(place):
     place.save(10, 20, 30)
     roll_back(place, 10, [11, 12], keep_latest_k=2)
@@ -93,6 +96,7 @@ def test_a_fallback_never_lands_on_an_abandoned_step(disk):
         disk.resume()
 
 
+@everywhere
 def test_a_step_that_was_skipped_is_kept_and_takes_no_slot(place):
     place.save(1, 2)
     place.flip(place.data_file(2))

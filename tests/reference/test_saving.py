@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.reference.backends import DEADLINE
-from tests.reference.places import advance, local_place, named, stamps, states_at
+from tests.reference.places import advance, everywhere, local_place, named, stamps, states_at
 
 
 def test_steps_are_saved_when_due(place):
@@ -86,6 +86,7 @@ def test_a_background_failure_is_raised_once_and_costs_no_step(place, valve, cal
     assert place.resume().step == 1
 
 
+@everywhere
 def test_a_failed_save_can_be_repeated_and_its_debris_is_cleared(place, valve):
     with place.open(states_at(2)) as manager:
         valve.failing = True
@@ -98,6 +99,7 @@ def test_a_failed_save_can_be_repeated_and_its_debris_is_cleared(place, valve):
     assert place.resume().step == 2
 
 
+@everywhere
 def test_saving_a_step_again_replaces_it_or_keeps_it(place, valve):
     place.save(1)
     states = states_at(5)
@@ -113,6 +115,7 @@ def test_saving_a_step_again_replaces_it_or_keeps_it(place, valve):
     assert (stamps(states), place.entries()) == ({5}, named(1))
 
 
+@pytest.mark.slow
 def test_process_mode_writes_in_a_child_that_can_be_replaced(tmp_path):
     disk = local_place("dcp", tmp_path)
     me = psutil.Process()

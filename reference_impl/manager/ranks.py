@@ -1,20 +1,23 @@
 """Agreement between ranks: a result or an error on one rank is seen by all."""
 
 import pickle
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
+import xxhash
 
 from reference_impl.manager.failures import describe
 
 T = TypeVar("T")
 
 # Freeing a gloo group joins its threads while holding the GIL, which one of them may still need
-# to drop the last collective's tensors. So a group is kept until the next one is left.
-_last_left: list[Any] = []
+# to drop the last collective's tensors. So a manager's two groups outlive it.
+_last_left: deque[Any] = deque(maxlen=2)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Ranks:
     def leave(self) -> None:
         if self.group is not None and dist.is_initialized():
             dist.destroy_process_group(self.group)
-            _last_left[:] = [self.group]
+            _last_left.append(self.group)
 
     def gather(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on each rank, and give each all the results."""
@@ -63,6 +66,38 @@ class Ranks:
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone, and give each rank its result."""
         return cast(T, self.gather(lambda: action() if self.rank == 0 else None)[0])
+
+    def distinct(self, own: Mapping[str, bytes]) -> dict[str, dict[bytes, list[int]]]:
+        """For each key, its values and the ranks that have each. A value is sent only once."""
+        holders: dict[tuple[str, bytes], list[int]] = defaultdict(list)
+        digests = {key: xxhash.xxh3_128_digest(value) for key, value in own.items()}
+        for rank, theirs in enumerate(self.gather(lambda: digests)):
+            for pair in theirs.items():
+                holders[pair].append(rank)
+        sent = self.gather(
+            lambda: {k: own[k] for k, d in digests.items() if holders[k, d][0] == self.rank}
+        )
+        found: dict[str, dict[bytes, list[int]]] = defaultdict(dict)
+        for (key, _), ranks in holders.items():
+            found[key][sent[ranks[0]][key]] = ranks
+        return dict(found)
+
+    def highest(self, number: int) -> int:
+        """Cheap enough for every training step."""
+        if self.size == 1:
+            return number
+        found = torch.tensor([int(number)], device="cpu")
+        dist.all_reduce(found, dist.ReduceOp.MAX, group=self.group)
+        return int(found)
+
+    def to_first(self, value: Any, sender: int) -> Any:
+        """`sender`'s value, on rank 0."""
+        box = [value]
+        if sender != 0 and self.rank == sender:
+            dist.send_object_list(box, 0, group=self.group)
+        elif sender != 0 and self.rank == 0:
+            dist.recv_object_list(box, sender, group=self.group)
+        return box[0]
 
 
 def portable(error: BaseException) -> BaseException:

@@ -4,9 +4,18 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 
 from reference_impl import CheckpointManager, Config
+
+LOCAL_AND_S3 = [
+    "dcp-local",
+    "dcp-s3",
+    "native-local",
+    pytest.param("native-s3", marks=pytest.mark.slow),
+]
+everywhere = pytest.mark.parametrize("place", [*LOCAL_AND_S3, "dcp-memory"], indirect=True)
 
 
 class FsspecFiles:
@@ -56,6 +65,9 @@ class Place:
     def marker(self):
         return {"dcp": ".metadata", "native": "metadata.pkl"}[self.engine]
 
+    def __reduce__(self):
+        return Place, (self.engine, self.folder, None)
+
     def open(self, states, cls=CheckpointManager, **options):
         plugs = ("storage", "storage_writer", "storage_reader")
         given = {name: options.pop(name) for name in plugs if name in options}
@@ -79,6 +91,9 @@ class Place:
 
     def entries(self):
         return {name.partition("/")[0] for name in self.files.names()}
+
+    def has(self, step):
+        return f"step-{step}/{self.marker}" in self.files.names()
 
     def data_file(self, step):
         """The file that holds the model."""
@@ -113,6 +128,30 @@ def advance(states, step):
 def stamps(states):
     weights = torch.cat([p.flatten() for p in states["model"].parameters()]).tolist()
     return {*weights, states["progress"]["step"]}
+
+
+class Holder:
+    """The simplest object with state_dict() and load_state_dict()."""
+
+    def __init__(self, **values):
+        self.values = values
+
+    def state_dict(self):
+        return dict(self.values)
+
+    def load_state_dict(self, values):
+        self.values = dict(values)
+
+
+def round_trip(place, saved, live, **options):
+    with place.open(saved, **options) as manager:
+        manager.save(1)
+    return load(place, live, **options)
+
+
+def load(place, states, **options):
+    with place.open(states, **{**options, "async_mode": "disabled"}) as manager:
+        return manager.load()
 
 
 def named(*steps):

@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning
 import torch
+import torch._dynamo  # once here, and not for each worker's first optimizer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from conformance.adapter import Location, Manager

@@ -3,7 +3,14 @@
 from conformance.adapter import Backend
 from reference_impl import ReferenceReader, ReferenceWriter
 
-_ANYWHERE = {"atomic-overwrite", "detects-corruption", "uncoordinated-saves", "bounded-memory"}
+_ANYWHERE = {
+    "atomic-overwrite",
+    "detects-corruption",
+    "uncoordinated-saves",
+    "bounded-memory",
+    "relocatable",
+    "result-per-item",
+}
 
 # `durable` is measured but not claimed: a claim would make the verdict depend on strace.
 local = Backend(

@@ -1,4 +1,4 @@
-"""The reference CheckpointManager. It claims every guarantee."""
+"""The reference CheckpointManager. It holds every guarantee."""
 
 import functools
 from typing import Any
@@ -23,7 +23,7 @@ def adapter(name: str, medium: str = "local", engine: str = "dcp") -> Manager:
         export=lambda manager, step: manager.save(step, last_step=True),
         step_name="step-{}".format,
         distributed=True,
-        claims=Manager.guarantees,
+        claims=set(Manager.guarantees) - {"durable"},  # measured; a claim would need strace
     )
 
 

@@ -126,8 +126,9 @@ def failed_save_is_reported(manager: ManagerDriver) -> None:
     def rule(trial: Trial[Restarted]) -> None:
         if not trial.attempt.error:
             with after(f"The job went on to {trial.scenario.then}. Nothing raised."):
-                by_number, resumed = trial.restart.by_number, trial.restart.resumed
-                (by_number if by_number.asked else resumed).must_be(trial.scenario.new)
+                new = trial.scenario.new
+                trial.restart.by_number.must_be(new)
+                trial.restart.resumed.must_be(new, Stamp(new.step + 1))
 
     sweep(failing_saves(manager), failed_writes, rule=rule)
 

@@ -8,14 +8,18 @@ from conformance.adapter import Location
 from conformance.checks.registry import check, on_ranks
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import FailAt, HookedLoadPlanner, HookedSavePlanner, stepped
+from conformance.faults.scenario import never_fired
 from conformance.findings import NotRun, after, describe, require
-from conformance.media.operations import INJECTED
+from conformance.media import Feature
+from conformance.media.operations import INJECTED, PAUSE, Effect, Fault, aims
+from conformance.process.gates import eventually
 from conformance.results import Basis, Outcome
 from conformance.states.comparison import poisoned
 from conformance.states.generations import State, generation
 from conformance.states.shards import mesh, shard, sharded
 from conformance.states.tensors import noise, values
 
+_PAUSE_SECONDS = 2
 _MOST_PEERS = 64  # in a larger world, each rank loads from an even sample of the others
 _BY_CHUNK = "Items are stored by key alone. Shards of one key differ in `index.offset`."
 
@@ -278,3 +282,44 @@ def uncoordinated_saves(backend: BackendDriver) -> None:
         at = backend.location()
         backend.save(state, at, use_collectives=False)
         backend.must_load(state, at)
+
+
+@check(
+    "distributed.uncoordinated-saves-overlap",
+    likely="Ranks share the name of a temporary file. Without collectives they all finish at once.",
+    guarantee="uncoordinated-saves",
+    needs=Feature.FAULTS_BY_RANK,
+    available=compat.HAS_UNCOORDINATED_SAVES,
+)
+def uncoordinated_saves_overlap(backend: BackendDriver) -> None:
+    """With `use_collectives=False`, a rank may save in the middle of another's commit."""
+    injector = backend.medium.injector
+
+    def save(at: Location, pause: Fault | None) -> None:
+        def follow(step: str) -> None:
+            if pause and dist.get_rank() == 1 and step == "before write_data":
+                eventually(injector.fired, _PAUSE_SECONDS)
+            if pause and dist.get_rank() == 1 and step == "after finish":
+                injector.lift()
+
+        state = generation(2 * dist.get_rank() + 1)
+        backend.save(state, None, stepped(backend.writer(at), follow), use_collectives=False)
+        backend.must_load(state, at)
+
+    def play(pause: Fault | None) -> None:
+        folder = backend.folder()
+        with backend.start(2, watched=True) as job:
+            ended = backend.inject(pause, job, folder, lambda: save(folder / "checkpoint", pause))
+        if ended.violation:
+            raise ended.violation
+        require(not ended.error, ended.error, Outcome.REFUSED)
+        if pause and not ended.fired:
+            raise never_fired(pause)
+        backend.trial(pause)
+
+    play(None)
+    stores = [aim for aim in aims(injector.log()) if aim.rank == 0 and aim.effect is Effect.STORES]
+    for aim in stores[-backend.by_profile(1, 3, 99) :]:
+        pause = aim.by_position().doing(PAUSE, "Rank 1 saved while rank 0 was paused before {}.")
+        with after(pause.story):
+            play(pause)

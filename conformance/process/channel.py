@@ -1,12 +1,15 @@
 """A worker's channel to the process that waits for it. Outside a worker, messages go nowhere."""
 
+import io
 import itertools
 import os
-import pickle
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
+
+import cloudpickle
 
 
 @dataclass
@@ -18,7 +21,19 @@ class _Line:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        return REDUCERS.get(type(value), super().reducer_override)(value)
+
+
+REDUCERS: dict[type, Callable[[Any], Any]] = {}
 _line = _Line()
+
+
+def dumps(value: object) -> bytes:
+    """Not as a Connection would, which passes tensors through shared memory."""
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
 
 
 def connect(connection: Connection | None, lineage: str) -> None:
@@ -39,8 +54,7 @@ def is_check() -> bool:
 def send(kind: str, value: Any) -> None:
     if _line.connection is not None and _line.pid == os.getpid():
         with _line.lock:
-            # Not send(), whose pickler would pass tensors through shared memory.
-            _line.connection.send_bytes(pickle.dumps((kind, value)))
+            _line.connection.send_bytes(dumps((kind, value)))
 
 
 def doing(what: str, slack: float = 1.0) -> None:

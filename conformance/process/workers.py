@@ -93,7 +93,7 @@ class Worker:
 
     def submit(self, command: Callable[[], Any]) -> None:
         with suppress(OSError):  # if it has died, `endings` tells how
-            self.line.send(cloudpickle.dumps(command))
+            self.line.send(channel.dumps(command))
 
     def run(
         self, command: Callable[[], Any], on_record: Callable[[str, Any], None] = channel.record

@@ -30,6 +30,7 @@ from conformance.run.reproducers import hidden_arguments, round_trip_script
 from conformance.run.sandbox import Sandbox
 from conformance.settings import TargetName
 from conformance.states.generations import generation
+from conformance.states.tensors import reduced
 from conformance.targets.importing import module_of
 
 _IMPORT_SECONDS = 180
@@ -43,6 +44,7 @@ _DRIVERS: dict[str, type[BackendDriver | ManagerDriver]] = {
 def warm_up() -> None:
     """Trigger the lazy imports of a save, a load and a Hypothesis run."""
     catalogue()
+    channel.REDUCERS[torch.Tensor] = reduced
     patches.spare_dtensors_the_compiler()
     patches.let_errors_cross_ranks()
     with scratch.temporary() as folder:

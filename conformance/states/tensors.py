@@ -82,3 +82,12 @@ def nudged(tensor: torch.Tensor, byte: int) -> torch.Tensor:
     raw = bits(tensor).clone()
     raw[byte] ^= 1
     return from_bits(raw, tensor.dtype, tensor.shape)
+
+
+def reduced(tensor: torch.Tensor) -> tuple[object, ...]:
+    """For pickle, as its values alone. torch's way is slower, and fails for the rarer dtypes."""
+    return _rebuilt, (bits(tensor).numpy(), tensor.dtype, tensor.shape)
+
+
+def _rebuilt(raw: object, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    return from_bits(torch.as_tensor(raw), dtype, shape)

@@ -241,3 +241,16 @@ class CleansUpAfterTheCollective(Writer):
 
             dist.broadcast_object_list = then_clean_up
         super().finish(metadata, results)
+
+
+@breaks("distributed.uncoordinated-saves-overlap", "refused", "paused before rename.*FileNotFound")
+class SharesItsDraft(Writer):
+    supports_uncoordinated = True
+
+    def publish(self, manifest):
+        self.put(draft := Path(self.path, "manifest.draft"), manifest)
+        os.replace(draft, Path(self.path, f"manifest-{self.lone_rank}"))
+
+    class reader(FilesReader):
+        def manifest(self, rank):
+            return Path(self.path, f"manifest-{rank}").read_bytes()

@@ -75,7 +75,9 @@ def step_can_be_saved_again(manager: ManagerDriver) -> None:
         old, new = trial.scenario.old, trial.scenario.new
         trial.restart.resumed.must_be(*[new] if trial.attempt.returned else [old, new])
 
-    for background in manager.modes:
+    for background in manager.by_profile(
+        manager.modes[-1:], manager.modes, remote=manager.modes[-1:]
+    ):
         again = Steps(manager, background=background, saves=(30,), take=2, may_refuse=True)
         for clean in clean_runs([again]):
             resumed = manager.resume(clean.put_back(clean.end))

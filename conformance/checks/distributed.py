@@ -309,7 +309,9 @@ def uncoordinated_saves_overlap(backend: BackendDriver) -> None:
     def play(pause: Fault | None) -> None:
         folder = backend.folder()
         with backend.start(2, watched=True) as job:
-            ended = backend.inject(pause, job, folder, lambda: save(folder / "checkpoint", pause))
+            ended = backend.inject(
+                pause, job, folder, lambda: save(folder / "checkpoint", pause), patient=False
+            )
         if ended.violation:
             raise ended.violation
         require(not ended.error, ended.error, Outcome.REFUSED)

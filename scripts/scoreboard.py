@@ -28,6 +28,9 @@ _NOTABLE = [
     "multi-storage-client",
     "torch_checkpointing",
     "torchtitan",
+    "transformers",
+    "accelerate",
+    "lightning",
 ]
 _OPENING = """\
 # Scoreboard

@@ -1,6 +1,7 @@
 import importlib.util
 import multiprocessing
 import os
+import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
@@ -108,6 +109,17 @@ class SidecarReader(ReferenceReader):
 
 one_file = Manager(name="one-file", open=OneFile)
 rolls_back_at_load = Manager(name="rolls-back-at-load", open=RollsBackAtLoad)
+latest_of_three = Manager(
+    name="latest-of-three",
+    open=lambda at, states, keep: OneFile(at, states, 3),
+    load=lambda manager, step: manager.load(None),
+    keeps=3,
+    loads_by_number=False,
+)
+OTHER_DESIGNS = [f"{__name__}:one_file", f"{__name__}:rolls_back_at_load"]
+OTHER_DESIGNS += [
+    f"tests.correct.managers:correct_{n}" for n in ("file_per_step", "dcp_thread", "sqlite_index")
+]
 cannot_open = Manager(name="cannot-open", open=lambda at: None)
 cannot_wait = Manager(name="cannot-wait", open=lambda at, states, keep: object())
 ignores_keep = Manager(name="ignores-keep", open=lambda at, states, keep: Plain(at, states, 99))
@@ -139,8 +151,8 @@ def test_every_leaf_tells_its_own_step():
 def test_an_adapter_takes_only_functions_and_its_own_guarantees():
     with pytest.raises(UsageError, match="step_name= must be a function"):
         Manager(name="acme", open=Plain, step_name="step-{}")
-    with pytest.raises(UsageError, match="Unknown claim 'durable'"):
-        Manager(name="acme", open=Plain, claims={"durable"})
+    with pytest.raises(UsageError, match="Unknown claim 'relocatable'"):
+        Manager(name="acme", open=Plain, claims={"relocatable"})
 
 
 @pytest.mark.parametrize(
@@ -171,14 +183,15 @@ def test_the_reference_manager_resumes_on_a_correct_backend(run_checks, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["one_file", pytest.param("rolls_back_at_load", marks=pytest.mark.long)]
+    "target",
+    [
+        f"{__name__}:latest_of_three",
+        *(pytest.param(each, marks=pytest.mark.long) for each in OTHER_DESIGNS),
+    ],
 )
-def test_a_correct_manager_of_another_design_raises_no_alarm(run_checks, name):
-    results = run_checks(f"{__name__}:{name}", "manager", profile="quick")
-    assert not_passed(results) == {
-        "manager.damaged-step-falls-back": "absent",
-        "manager.resumes-after-export": "not-run",
-    }, told(results)
+def test_a_correct_manager_of_another_design_raises_no_alarm(run_checks, target):
+    results = run_checks(target, "manager", profile="quick")
+    assert [r.message for r in results.values() if r.status != "pass" and not r.guarantee] == []
 
 
 @pytest.mark.slow
@@ -248,3 +261,28 @@ def test_a_missing_torchtitan_names_a_requirements_file_that_exists(run_checks):
         run_checks("torchtitan", "manager")
     named = str(refusal.value).partition("-r ")[2].partition("`")[0]
     assert "torchtitan==" in (CHECKOUT / named).read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "check", "says"),
+    [
+        ("accelerate", "manager.crashed-save-is-never-chosen", "A resume raised"),
+        pytest.param(
+            "transformers",
+            "manager.crashed-save-is-never-chosen",
+            "A resume",
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            "lightning",
+            "manager.failed-save-is-reported",
+            "got E(ACCES|PERM)",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_a_fault_of_a_released_trainer_is_found(run_checks, target, check, says):
+    pytest.importorskip(target)
+    result = run_checks(target, check)[check]
+    assert (result.status, bool(re.search(says, result.message))) == ("fail", True), result.message

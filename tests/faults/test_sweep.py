@@ -64,8 +64,8 @@ backs_off, sleeps = pausing(5), pausing(600)
     ("target", "check"),
     [
         ("fickle_backend", "crash.failed-write-is-reported"),
-        ("fickle_manager", "manager.failed-save-is-reported"),
-        ("fickle_storage", "storage.failed-save-is-reported"),
+        pytest.param("fickle_manager", "manager.failed-save-is-reported", marks=pytest.mark.slow),
+        pytest.param("fickle_storage", "storage.failed-save-is-reported", marks=pytest.mark.slow),
     ],
 )
 def test_a_fault_that_never_fires_is_not_a_pass(run_checks, target, check):

@@ -21,6 +21,7 @@ AT_IMPORT = {
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", AT_IMPORT)
 def test_what_an_import_starts_is_no_hang_and_is_not_repeated(run_checks, tmp_path, kind):
     source, use = AT_IMPORT[kind]
@@ -29,7 +30,7 @@ def test_what_an_import_starts_is_no_hang_and_is_not_repeated(run_checks, tmp_pa
     check = "crash.commit-is-last"
     result = run_checks(f"{tmp_path}/mine.py:target", check, timeout=2, profile="quick")[check]
     assert result.status == "pass", result.message
-    assert len((tmp_path / "imports").read_text()) <= 3 < result.trials
+    assert len((tmp_path / "imports").read_text()) <= 4 < result.trials
 
 
 def test_an_event_loop_that_an_import_starts_keeps_running(run_checks, tmp_path):

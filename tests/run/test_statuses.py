@@ -146,6 +146,7 @@ def test_a_failure_that_the_control_shares_is_an_error_unless_torch_is_known_for
     assert status(known, "2.6.0") == status("'t0' was left untouched.", "2.13.0") == "error"
 
 
+@pytest.mark.slow
 def test_a_stager_that_the_training_loop_synchronises_raises_no_alarm(run_checks):
     results = run_checks("tests.correct.drafts:backend", "async", profile="quick")
     assert [r.message for r in results.values() if r.status != "pass"] == []

@@ -7,7 +7,8 @@ import pkgutil
 from conformance.checks.registry import REGISTERED, Check
 
 # Simple rules come first. A module that is not named here is found too, and ends its group.
-_ORDER = """roundtrip protocol.futures protocol.planners protocol distributed crash.interrupted
+_ORDER = """roundtrip protocol.futures protocol.planners protocol.locations protocol.plans
+protocol distributed crash.interrupted
 crash.debris crash asynchronous.snapshots asynchronous s3 manager.resume manager.background
 manager.crashes manager.retention manager.bad_days manager.training manager
 storage.files storage.folders storage.renames storage"""

@@ -17,6 +17,7 @@ from conformance.drivers.hooks import FailAt, HookedSavePlanner
 from conformance.findings import Violation, after
 from conformance.states.comparison import frozen
 from conformance.states.generations import State, generation
+from conformance.states.tensors import values
 from conformance.states.training import ROUTES
 
 WAYS = ("new writer", "same writer", "async", "cached plans", "same writer, cached plans")
@@ -29,6 +30,7 @@ class Process:
 
     def __init__(self, backend: BackendDriver, number: int) -> None:
         self.backend, self.state = backend, generation(1 + 2 * number, items=3, size=64)
+        self.state["w1"] = values((65 << 10, 4), number)  # caches may skip what is under 1 MiB
         self.writer = self.reader = None
         self.changes = self.plans = 0
         Process.current = self

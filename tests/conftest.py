@@ -27,13 +27,15 @@ def host():
 def run_checks(host):
     """Run the checks that match some patterns, and return their results by id."""
 
-    def run(target, *only, **options):
+    def run(target, *only, scripts=False, **options):
         name = TargetName(target) if isinstance(target, str) else target
         settings = Settings(only=only, **options)
         description = describe(host.site, name, settings)
         host.server(description.medium)
         with Runner(host.site, name, settings, description) as runner:
             runner.inspect()
+            if not scripts:  # trying a reproducer would run a failing check again
+                runner._reproducer = lambda result: ""
             return {check.id: runner.run(check) for check in description.selected(only)}
 
     return run

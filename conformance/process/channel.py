@@ -23,7 +23,8 @@ class _Line:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        return REDUCERS.get(type(value), super().reducer_override)(value)
+        reduce = REDUCERS.get(type(value))
+        return reduce(value) if reduce else super().reducer_override(value)
 
 
 REDUCERS: dict[type, Callable[[Any], Any]] = {}

@@ -11,7 +11,7 @@ ROUNDING = TargetName(
 
 
 def script_of(run_checks, target, check):
-    return run_checks(target, check, profile="quick")[check].reproducer
+    return run_checks(target, check, profile="quick", scripts=True)[check].reproducer
 
 
 def code_lines(script):
@@ -61,7 +61,7 @@ def test_a_script_that_would_pass_is_not_offered(run_checks):
 
 
 def test_only_violations_get_a_script(run_checks):
-    (passed,) = run_checks("reference", "protocol.reuse").values()
-    (stale,) = run_checks(f"{FAULTY}:stale", "protocol.reuse").values()
+    (passed,) = run_checks("reference", "protocol.reuse", scripts=True).values()
+    (stale,) = run_checks(f"{FAULTY}:stale", "protocol.reuse", scripts=True).values()
     assert (passed.status, passed.reproducer) == (Status.PASS, "")
     assert (stale.status, stale.reproducer) == (Status.FAIL, "")

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from conformance.checks import catalogue
+from conformance.faults.sweep import SHARED
 from tests.planted import all_faults
 
 SEEDS = [int(seed) for seed in os.environ.get("PLANTED_SEEDS", "0").split()]
@@ -13,11 +14,16 @@ def test_every_check_has_a_planted_fault():
     assert {fault.check for fault in all_faults()} == set(catalogue())
 
 
+def is_costly(check_id):
+    sweeps = catalogue()[check_id].info.shares in (SHARED, "wire")
+    return sweeps or bool(re.search("history|overwrite-|are-safe|again", check_id))
+
+
 def cases():
-    """The default run has time for the first fault of each check."""
+    """The default run has time for the first fault of each check that makes no long sweep."""
     seen = set()
     for fault in all_faults():
-        marks = [pytest.mark.slow] * (fault.check in seen)
+        marks = [pytest.mark.slow] * (fault.check in seen or is_costly(fault.check))
         yield pytest.param(fault, id=f"{fault.check}-{fault.target.partition(':')[2]}", marks=marks)
         seen.add(fault.check)
 

@@ -29,6 +29,7 @@ def report_of(cli, tmp_path):
 
 
 @pinned
+@pytest.mark.slow
 def test_torchs_own_classes_are_conformant_without_the_three_guarantees(report_of):
     module = "torch.distributed.checkpoint"
     report = report_of(

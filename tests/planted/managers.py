@@ -201,7 +201,7 @@ class RemembersWhatItDispatched(Plain):
             super().load(step)
 
 
-@breaks("failed-save-is-reported", "unloadable", r"went on to wait\(\). Nothing raised")
+@breaks("failed-save-is-reported", "wrong-data", r"went on to wait\(\). Nothing raised")
 class SwallowsErrors(Plain):
     def store(self, step, state):
         with suppress(Exception):

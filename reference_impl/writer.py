@@ -32,6 +32,7 @@ class ReferenceWriter(Located, StorageWriter):
 
     _lone_rank: int | None = None  # set when ranks save without collectives
     looks_for_files = False  # before the commit; it takes a listing, and is set by the manager
+    spares_debris = False  # which, where nothing can be locked, may be another job's save
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._lone_rank = None if kwargs.get("use_collectives", True) else kwargs["rank"]
@@ -79,9 +80,13 @@ class ReferenceWriter(Located, StorageWriter):
                 f"{self.checkpoint_id} lacks {sorted(lost)[:3]}. All ranks need the same folder,"
                 " and no other job may clear it."
             )
+        replaced = self._named_by(marker) if self.spares_debris else None
         self._store().publish(marker, layout.encode_metadata(metadata))
         try:
-            self._sweep({marker, *files})
+            if replaced is None:
+                self._sweep({marker, *files})
+            elif replaced - files:
+                self._store().delete(replaced - files)
         except Exception:
             logger.warning("Saved %s, but older files remain", self.checkpoint_id, exc_info=True)
 
@@ -102,6 +107,14 @@ class ReferenceWriter(Located, StorageWriter):
             if stream.error:
                 raise stream.error
         return stream.length, stream.digest.intdigest(), values
+
+    def _named_by(self, marker: str) -> set[str]:
+        """The files of the checkpoint that is there now. In doubt none, which costs only space."""
+        try:
+            old = layout.decode_metadata(self._store().read(marker), self.checkpoint_id)
+        except Exception:
+            return set()
+        return {extent.relative_path for extent in old.storage_data.values()}
 
     def _sweep(self, keep: set[str]) -> None:
         """Delete what earlier saves left, committed or crashed."""

@@ -168,7 +168,7 @@ def _hugging_face_reader(kind: Callable[[str], StorageReader], location: str) ->
 def _write(source: WriterSource, location: str, state: dict[str, Any], ranks: Ranks) -> str | None:
     writer = ranks.each(lambda: _aim(source, StorageWriter, location))  # type: ignore[type-abstract]
     if isinstance(writer, ReferenceWriter):
-        writer.looks_for_files = True
+        writer.looks_for_files, writer.spares_debris = True, "://" in location
     watched = WatchedWriter(writer)
     with plain_errors():
         dcp.save(state, storage_writer=cast(StorageWriter, watched), process_group=ranks.group)

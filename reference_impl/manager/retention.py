@@ -81,7 +81,9 @@ class Retention:
             if view.has(name, Mark.REWRITING) and not contested:
                 folder.engine.tidy(folder.at(name))
                 folder.unmark(name, Mark.REWRITING)
-            if view.has(name, Mark.UNFINISHED):
+            # A rival may yet commit it. Only a disk, which may be full, cannot wait for that.
+            can_wait = contested and not isinstance(folder.storage, LocalStorage)
+            if view.has(name, Mark.UNFINISHED) and not can_wait:
                 self._clear_unfinished(view, name, after_commit)
 
     def _clear_unfinished(self, view: View, name: str, after_commit: bool) -> None:

@@ -80,6 +80,13 @@ class Saver:
             else:
                 folder.empty(folder.spare(name))
             return not is_atomic
+        elif (
+            is_atomic
+            and self._contested
+            and "://" in folder.root
+            and not view.has(name, Mark.DELETING)
+        ):
+            logger.info("Keeping what is in %s, which another job may yet commit", folder.at(name))
         elif view.is_present(name) or view.has(name, Mark.DELETING):
             folder.delete(view, name, "it holds no checkpoint, and is saved again")
         folder.mark(name, Mark.UNFINISHED)

@@ -228,6 +228,12 @@ def test_the_reference_manager_passes_on_s3(run_checks):
     assert not not_passed(results), told(results)
 
 
+@pytest.mark.slow
+def test_two_jobs_on_s3_lose_nothing_of_the_reference_managers(run_checks):
+    results = run_checks("reference-manager-s3", "manager.two-jobs-*")
+    assert not not_passed(results), told(results)
+
+
 @pytest.fixture
 def titan():
     if not importlib.util.find_spec("torchtitan"):

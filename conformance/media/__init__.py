@@ -36,7 +36,7 @@ class Server:
     keys: tuple[str | None, ...] = field(default=(), repr=False)
 
 
-Recorder = Callable[[Job, Location, Callable[[], object]], Recording]
+StateRecorder = Callable[[Job, Location, Callable[[], object]], Recording]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class Medium(ABC):
     """One runner's part of a medium. It is pickled for workers."""
 
     features: ClassVar[Feature]
-    recorders: ClassVar[Sequence[Recorder]] = ()  # they see crash states without kills; best first
+    recorders: ClassVar[
+        Sequence[StateRecorder]
+    ] = ()  # they see crash states without kills; best first
 
     root: Location
     injector: Injector

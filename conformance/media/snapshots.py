@@ -11,14 +11,14 @@ _TOKEN = re.compile(r"[0-9a-fA-F]{8}[0-9a-fA-F-]*|(?<=tmp)[a-z0-9_]{8}|\d{4,}")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Stored:
     data: bytes = b""  # a file's content, or a link's target
     kind: str = "file"  # or "folder", "link"
     attributes: tuple[tuple[str, str], ...] = ()  # an object's headers and user metadata
     time: int = field(default=0, compare=False)  # of the last change in nanoseconds, if it is known
 
 
-Snapshot = Mapping[str, Entry]
+Snapshot = Mapping[str, Stored]
 
 
 class Area(Protocol):

@@ -19,7 +19,7 @@ _OUTPUT_KEPT = 4000
 
 
 @dataclass
-class _Child:
+class _Fork:
     pid: int
     control: Connection
     output: int
@@ -41,7 +41,7 @@ def serve(listener: socket.socket, lifeline: int) -> Connection | None:
 class _Server:
     def __init__(self, listener: socket.socket, lifeline: int) -> None:
         self.listener, self.lifeline = listener, lifeline
-        self.children: dict[int, _Child] = {}
+        self.children: dict[int, _Fork] = {}
         self.selector = selectors.PollSelector()
         self.woken, self.wake = os.pipe()
         os.set_blocking(self.wake, False)
@@ -77,7 +77,7 @@ class _Server:
             return None
         output, sink = os.pipe()
         threads.note()
-        child = _Child(os.fork(), control, output)
+        child = _Fork(os.fork(), control, output)
         self.children[child.pid] = child
         if child.pid == 0:
             self.become_worker(sink)
@@ -107,7 +107,7 @@ class _Server:
         for descriptor in (sink, self.woken, self.wake, self.lifeline):
             os.close(descriptor)
 
-    def drain(self, child: _Child) -> None:
+    def drain(self, child: _Fork) -> None:
         with suppress(BlockingIOError):
             data = os.read(child.output, 1 << 16)
             child.tail = (child.tail + data)[-_OUTPUT_KEPT:]
@@ -120,7 +120,7 @@ class _Server:
                 if child := self.children.pop(ended[0], None):
                     self.bury(child, os.waitstatus_to_exitcode(ended[1]))
 
-    def bury(self, child: _Child, status: int) -> None:
+    def bury(self, child: _Fork, status: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         scratch.remove_shared_memory(child.pid)

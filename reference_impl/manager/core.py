@@ -21,7 +21,7 @@ from reference_impl.manager.ranks import Ranks
 from reference_impl.manager.resume import Loader, Resumed
 from reference_impl.manager.saving import Course, Saver
 from reference_impl.manager.schedule import Due, Schedule
-from reference_impl.manager.steps import Mark, Status, StepFolder, parse_step, step_name
+from reference_impl.manager.steps import Condition, Mark, StepFolder, parse_step, step_name
 from reference_impl.stores import Opener, Storage
 
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ class CheckpointManager:
             step
             for step in reversed(view.steps)
             if not view.is_abandoned(step)
-            if self._folder.status(view, step_name(step))[0] is Status.COMPLETE
+            if self._folder.status(view, step_name(step))[0] is Condition.COMPLETE
         ]
 
     def pin(self, step: int) -> None:
@@ -175,7 +175,10 @@ class CheckpointManager:
 
         def pin(name: str) -> None:
             view = self._folder.view()
-            if not view.is_present(name) or self._folder.status(view, name)[0] != Status.COMPLETE:
+            if (
+                not view.is_present(name)
+                or self._folder.status(view, name)[0] != Condition.COMPLETE
+            ):
                 raise FileNotFoundError(f"{self._folder.at(name)} is not a complete checkpoint")
             self._folder.mark(name, Mark.PINNED)
 

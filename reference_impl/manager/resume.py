@@ -17,7 +17,7 @@ from reference_impl.manager.failures import ResumeError, describe
 from reference_impl.manager.fitting import Fitting, Job, ModelOnlyError
 from reference_impl.manager.ranks import Ranks
 from reference_impl.manager.restore import Restore
-from reference_impl.manager.steps import COMMIT_FILES, Status, StepFolder, step_name
+from reference_impl.manager.steps import COMMIT_FILES, Condition, StepFolder, step_name
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class _DamagedError(ResumeError):
 class _Candidate:
     step: int
     location: str
-    status: Status
+    status: Condition
     reason: str
 
 
@@ -78,7 +78,7 @@ class Loader:
             except (_DamagedError, ModelOnlyError) as error:
                 logger.warning("Skipping step %d: %s", candidate.step, error)
                 skipped[candidate.step] = str(error)
-                is_fresh &= candidate.status is Status.FOREIGN
+                is_fresh &= candidate.status is Condition.FOREIGN
                 if isinstance(error, ModelOnlyError):
                     self.model_only.add(candidate.step)
         reasons = "".join(f"\n  {reason}" for reason in list(skipped.values())[:10])
@@ -178,9 +178,9 @@ class Loader:
         return tuple(sorted(unused)), tuple(missing)
 
     def _load_step(self, engine: Engine, candidate: _Candidate) -> Resumed:
-        if candidate.status is Status.DAMAGED:
+        if candidate.status is Condition.DAMAGED:
             raise _DamagedError(f"{candidate.location} is damaged ({candidate.reason})")
-        if candidate.status is Status.FOREIGN:
+        if candidate.status is Condition.FOREIGN:
             raise _DamagedError(f"{candidate.location} has another format: {candidate.reason}")
         seed = candidate.step == 0 and any(self.ranks.gather(lambda: MODEL in self.states))
         return self.load(engine, candidate.step, candidate.location, model_only=seed)
@@ -193,11 +193,11 @@ class Loader:
                 continue
             location = self.folder.locate(view, step_name(step))
             status, reason = self.folder.status(view, step_name(step))
-            if status in (Status.ABSENT, Status.UNFINISHED):
+            if status in (Condition.ABSENT, Condition.UNFINISHED):
                 logger.warning("Ignoring %s, an unfinished save: %s", location, reason)
                 crashed.add(step_name(step))
                 continue
-            found |= status is not Status.FOREIGN
+            found |= status is not Condition.FOREIGN
             yield _Candidate(step, location, status, reason)
         if not found and (abandoned := list(filter(view.is_abandoned, view.steps))):
             raise ResumeError(
@@ -216,7 +216,7 @@ class Loader:
         if step not in view.steps:
             raise FileNotFoundError(f"there is no step {step}: {location} does not exist")
         status, reason = self.folder.status(view, step_name(step))
-        if status not in (Status.COMPLETE, Status.DAMAGED):
+        if status not in (Condition.COMPLETE, Condition.DAMAGED):
             raise FileNotFoundError(f"{location} is not a complete checkpoint: {reason}")
         return _Candidate(step, location, status, reason), [n for n in view.steps if n > step]
 

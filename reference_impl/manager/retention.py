@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from reference_impl.manager.config import Config
 from reference_impl.manager.failures import describe
-from reference_impl.manager.steps import Mark, Status, StepFolder, View, step_name
+from reference_impl.manager.steps import Condition, Mark, StepFolder, View, step_name
 from reference_impl.stores import LocalStorage
 from reference_impl.stores.local import sync_tree
 
@@ -88,9 +88,9 @@ class Retention:
 
     def _clear_unfinished(self, view: View, name: str, after_commit: bool) -> None:
         folder, status = self.folder, self.folder.status(view, name)[0]
-        if status is Status.COMPLETE:
+        if status is Condition.COMPLETE:
             folder.unmark(name, Mark.UNFINISHED)
-        elif status is Status.ABSENT:  # with no new mark, which a full disk might refuse
+        elif status is Condition.ABSENT:  # with no new mark, which a full disk might refuse
             folder.empty(folder.at(name))
             folder.forget(view, name)
             logger.info("Deleted %s: its save never finished", folder.at(name))
@@ -98,7 +98,7 @@ class Retention:
             folder.delete(view, name, "its save never finished")
 
     def _is_complete(self, view: View, name: str) -> bool:
-        return self.folder.status(view, name)[0] is Status.COMPLETE
+        return self.folder.status(view, name)[0] is Condition.COMPLETE
 
     @contextmanager
     def _trying(self, name: str) -> Iterator[None]:

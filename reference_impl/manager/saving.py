@@ -11,7 +11,7 @@ from reference_impl.manager.config import Config
 from reference_impl.manager.failures import OtherFormatError, describe
 from reference_impl.manager.ranks import Ranks
 from reference_impl.manager.retention import Retention
-from reference_impl.manager.steps import Mark, Status, StepFolder, View, parse_step, step_name
+from reference_impl.manager.steps import Condition, Mark, StepFolder, View, parse_step, step_name
 
 logger = logging.getLogger(__name__)
 
@@ -68,13 +68,13 @@ class Saver:
             self._spare_later_steps(view, step)
         if self._retention.is_behind or view.marked() or self.course.skipped:
             view = self._make_room(view)
-        status = self._replaceable(view, name) if view.is_present(name) else Status.ABSENT
+        status = self._replaceable(view, name) if view.is_present(name) else Condition.ABSENT
         if step is not None:
             self.course.begun.add(step)
         is_atomic = folder.engine.overwrites_atomically and name not in view.listing.links
         if view.has(name, Mark.MOVED) and not view.has(name, Mark.DELETING):
             folder.empty(folder.at(name))
-        elif status in (Status.COMPLETE, Status.DAMAGED):
+        elif status in (Condition.COMPLETE, Condition.DAMAGED):
             if is_atomic:  # what is there stays acknowledged until the commit replaces it
                 folder.mark(name, Mark.REWRITING)
             else:
@@ -124,7 +124,7 @@ class Saver:
             if step <= counter or step in known or is_set_aside:
                 continue
             try:
-                is_complete = self._folder.status(view, name)[0] is Status.COMPLETE
+                is_complete = self._folder.status(view, name)[0] is Condition.COMPLETE
             except Exception:
                 is_complete = True
             if is_complete:
@@ -135,21 +135,21 @@ class Saver:
                 *(self._folder.at(step_name(ahead)), saving),
             )
 
-    def _replaceable(self, view: View, name: str) -> Status:
+    def _replaceable(self, view: View, name: str) -> Condition:
         """The status of what is there now. It raises if that is not this job's to replace."""
         course, step, location = self.course, parse_step(name), self._folder.at(name)
         is_given_up = step in course.rolled_back or view.has(name, Mark.ABANDONED)
         try:
             status, reason = self._folder.status(view, name)
         except OtherFormatError as error:
-            status, reason = Status.FOREIGN, str(error)
+            status, reason = Condition.FOREIGN, str(error)
         except Exception:
             if not is_given_up:
                 raise
-            status, reason = Status.DAMAGED, ""
-        if status is Status.FOREIGN:
+            status, reason = Condition.DAMAGED, ""
+        if status is Condition.FOREIGN:
             raise FileExistsError(f"{location} has another format: {reason}. Move it away.")
-        if status is not Status.COMPLETE or step is None:
+        if status is not Condition.COMPLETE or step is None:
             return status
         if view.has(name, Mark.PINNED) and step not in (course.resumed, course.whole):
             raise FileExistsError(f"{location} is pinned. To replace it, unpin({step}) first.")

@@ -34,7 +34,7 @@ class Mark(enum.Enum):
     PINNED = "pinned"
 
 
-class Status(enum.Enum):
+class Condition(enum.Enum):
     COMPLETE = enum.auto()
     ABSENT = enum.auto()  # provably never committed
     UNFINISHED = enum.auto()  # unreadable, and never acknowledged
@@ -133,25 +133,25 @@ class StepFolder:
                 return False
             raise
 
-    def status(self, view: View, name: str) -> tuple[Status, str]:
+    def status(self, view: View, name: str) -> tuple[Condition, str]:
         """The status, and the reason for a bad one. It raises when in doubt."""
         if view.has(name, Mark.DELETING):
-            return Status.ABSENT, "it was being deleted"
+            return Condition.ABSENT, "it was being deleted"
         location = self.locate(view, name)
         crashed = view.has(name, Mark.UNFINISHED) and not view.has(name, Mark.MOVED)
         try:
             if self._exists(location):
-                return Status.COMPLETE, ""
+                return Condition.COMPLETE, ""
         except CorruptCheckpointError as error:
-            return Status.UNFINISHED if crashed else Status.DAMAGED, describe(error)
+            return Condition.UNFINISHED if crashed else Condition.DAMAGED, describe(error)
         except Exception as error:
             # In a layout that the manager does not know, any error may mean "no commit".
             if not crashed or any(f in COMMIT_FILES for f in self.storage.list(location).files):
                 raise
-            return Status.UNFINISHED, describe(error)
+            return Condition.UNFINISHED, describe(error)
         if not crashed and (foreign := self._foreign_names(self.storage.list(location))):
-            return Status.FOREIGN, f"it holds {foreign[:3]}, and no checkpoint"
-        return Status.ABSENT, "it holds no committed metadata"
+            return Condition.FOREIGN, f"it holds {foreign[:3]}, and no checkpoint"
+        return Condition.ABSENT, "it holds no committed metadata"
 
     def mark(self, name: str, mark: Mark) -> None:
         self.storage.touch(self.at(f".{name}.{mark.value}"))

@@ -21,9 +21,9 @@ class Planted:
 FAULTS = []
 
 
-def plant(check, outcome, says, name, *, timeout=30):
-    """Register the adapter that the calling module holds as `name`."""
-    module = sys._getframe(1).f_globals["__name__"]
+def plant(check, outcome, says, name, *, timeout=30, module=None):
+    """Register the adapter that a module, by default the calling one, holds as `name`."""
+    module = module or sys._getframe(1).f_globals["__name__"]
     FAULTS.append(Planted(check, outcome, says, f"{module}:{name}", timeout))
 
 

@@ -11,11 +11,11 @@ from conformance.faults.steps import Steps
 from conformance.faults.sweep import SHARED, clean_runs, sweep
 from conformance.findings import after, require
 from conformance.media.operations import Effect, Fault
-from conformance.media.snapshots import Entry, Snapshot, files
+from conformance.media.snapshots import Snapshot, Stored, files
 from conformance.results import Outcome
 from conformance.states.stamped import Stamp
 
-_NOTE = Entry(b"not a checkpoint\n")
+_NOTE = Stored(b"not a checkpoint\n")
 BYSTANDERS = {
     "README.md": _NOTE,
     ".notes": _NOTE,
@@ -104,13 +104,13 @@ def _through_failed_saves(manager: ManagerDriver, background: bool, error: Fault
         manager.trial(story)
 
 
-def foreign_entries(manager: ManagerDriver, saved: Snapshot, *numbers: int) -> dict[str, Entry]:
+def foreign_entries(manager: ManagerDriver, saved: Snapshot, *numbers: int) -> dict[str, Stored]:
     """Unrelated entries, and copies of step 5 under names that only resemble a step's."""
     entries, model = dict(BYSTANDERS), manager.step_name(5)
     if model is None:
         return entries
     parts = {
-        name.removeprefix(model): Entry(data)
+        name.removeprefix(model): Stored(data)
         for name, data in files(saved).items()
         if f"{name}/".startswith(f"{model}/")
     }

@@ -14,7 +14,7 @@ from conformance.drivers.backend import BackendDriver
 from conformance.drivers.workspace import calling
 from conformance.findings import Violation, after, raise_worst, require
 from conformance.media import Feature
-from conformance.media.snapshots import Entry, retimed
+from conformance.media.snapshots import Stored, retimed
 from conformance.results import Basis, Outcome
 from conformance.states.comparison import poisoned
 from conformance.states.generations import State, generation, other_layout
@@ -106,7 +106,7 @@ def newer_save_is_seen(backend: BackendDriver) -> None:
 def missing_checkpoint_raises(backend: BackendDriver) -> None:
     """Loading from where nothing was saved raises, even if missing keys are allowed."""
     folder = backend.folder()
-    backend.area(folder).add({"empty": Entry(kind="folder")})
+    backend.area(folder).add({"empty": Stored(kind="folder")})
     backend.save(generation(1), folder / "step-10")
     for name in ("step-1", "step-100", "empty", "no/such/parent"):
         lenient = dcp.DefaultLoadPlanner(allow_partial_load=True)
@@ -243,7 +243,7 @@ def neighbours_untouched(backend: BackendDriver) -> None:
     """
     stay_apart(backend, ("step-1", "step-10", "step-1.5", "step-1-best", "step"), may_refuse=False)
     folder = backend.folder()
-    foreign = {name: Entry(b"mine") for name in ("notes.txt", "step-1.log", "step-10/notes.txt")}
+    foreign = {name: Stored(b"mine") for name in ("notes.txt", "step-1.log", "step-10/notes.txt")}
     backend.area(folder).restore(foreign)
     backend.save(generation(1), folder / "step-1")
     backend.try_save(generation(2), folder / "step-1")

@@ -21,7 +21,7 @@ _ABORT_SECONDS = 3  # a native client aborts in the background
 _TRANSIENT = ("500", "503", "reset", "lost-response")
 
 
-class Upload(LiveSave):
+class WireSave(LiveSave):
     """Of a large save, only the requests of its multipart upload are of interest."""
 
     fails_reads = True
@@ -34,7 +34,7 @@ class Upload(LiveSave):
         return any("Upload" in each.verb for each in clean_run(self).operations)
 
 
-class CountedUpload(Upload):
+class CountedUpload(WireSave):
     """The action returns how many uploads it has left open."""
 
     fails_reads = False
@@ -56,10 +56,10 @@ class CountedUpload(Upload):
         require(not clean.value, "The save returned, and an upload stayed open.")
 
 
-def uploads(backend: BackendDriver, always: bool = False) -> Iterator[Upload]:
+def uploads(backend: BackendDriver, always: bool = False) -> Iterator[WireSave]:
     """A small save; and unless that is one, the smallest that is uploaded in parts."""
     for mebibytes in (0, 9, 17, 65) if always or backend.profile != "quick" else (0,):
-        upload = Upload(backend, kibibytes=mebibytes << 10)
+        upload = WireSave(backend, kibibytes=mebibytes << 10)
         if (in_parts := upload.is_in_parts()) or not mebibytes:
             yield upload
         if in_parts:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import time_ns
 from typing import Any
 
-from conformance.media.snapshots import Entry, Snapshot
+from conformance.media.snapshots import Snapshot, Stored
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class Disk:
 
     def snapshot(self, content: Content = _now) -> Snapshot:
         return {
-            name: Entry(b"" if node.kind == "folder" else content(node), node.kind, (), node.time)
+            name: Stored(b"" if node.kind == "folder" else content(node), node.kind, (), node.time)
             for name, node in self.walk(content)
             if name
         }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from conformance import scratch
 from conformance.findings import NotRun
-from conformance.media.snapshots import Entry, Snapshot
+from conformance.media.snapshots import Snapshot, Stored
 
 _LARGEST_FILE = 64 << 20
 
@@ -41,16 +41,16 @@ class Folder:
             path = Path(self.path, name)
             with suppress(FileNotFoundError):
                 if stat.S_ISDIR(status.st_mode):
-                    entries[name] = Entry(kind="folder", time=status.st_mtime_ns)
+                    entries[name] = Stored(kind="folder", time=status.st_mtime_ns)
                 elif stat.S_ISLNK(status.st_mode):
-                    entries[name] = Entry(os.fsencode(os.readlink(path)), "link")
+                    entries[name] = Stored(os.fsencode(os.readlink(path)), "link")
                 elif status.st_size > _LARGEST_FILE:
                     raise NotRun(
                         f"{name} has {status.st_size >> 20} MiB after a small save, too much to"
                         " copy at every crash state. Configure the backend to preallocate less."
                     )
                 elif stat.S_ISREG(status.st_mode):
-                    entries[name] = Entry(path.read_bytes(), time=status.st_mtime_ns)
+                    entries[name] = Stored(path.read_bytes(), time=status.st_mtime_ns)
         return entries
 
     def restore(self, snapshot: Snapshot) -> None:

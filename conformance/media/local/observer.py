@@ -12,7 +12,7 @@ from typing import Any
 
 from conformance.adapter import Location
 from conformance.media.local.folder import Folder
-from conformance.media.snapshots import Entry, Recording, Snapshot, Step, tears
+from conformance.media.snapshots import Recording, Snapshot, Step, Stored, tears
 from conformance.process.jobs import Job
 
 _PURE_MODULES = frozenset(["builtins", "sys", "time", "math", "_abc", "_operator", "_struct"])
@@ -87,7 +87,7 @@ class _Observer:
             return
         start = next((i for i, byte in enumerate(old) if byte != new[i]), len(old))
         for cut in tears(start, len(new) - start):
-            torn = {**snapshot, name: Entry(new[: start + cut] + old[start + cut :])}
+            torn = {**snapshot, name: Stored(new[: start + cut] + old[start + cut :])}
             self.steps.append(Step(f"{label}, torn after {cut} bytes", torn, torn=True))
 
     def _mark(self) -> dict[str, tuple[int, int, int]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.media.s3.endpoint import Endpoint
-from conformance.media.snapshots import Entry, Snapshot
+from conformance.media.snapshots import Snapshot, Stored
 
 _DELETE_BATCH = 1000
 _HEADERS = ("ContentType", "ContentEncoding")
@@ -16,7 +16,7 @@ _USER = "x-amz-meta-"
 class Bucket:
     def __init__(self, endpoint: Endpoint) -> None:
         self.s3, self.name = endpoint.client(), endpoint.bucket
-        self._seen: dict[tuple[str, str], Entry] = {}  # by key and ETag
+        self._seen: dict[tuple[str, str], Stored] = {}  # by key and ETag
 
     def listing(self, prefix: str, fact: str = "ETag") -> dict[str, Any]:
         """Each key under `prefix/`, with a fact about it."""
@@ -58,12 +58,14 @@ class Bucket:
         with suppress(self.s3.exceptions.ClientError):
             self.s3.abort_multipart_upload(Bucket=self.name, Key=key, UploadId=upload_id)
 
-    def _get(self, key: str, tag: str) -> Entry:
+    def _get(self, key: str, tag: str) -> Stored:
         if (key, tag) not in self._seen:
             found = self.s3.get_object(Bucket=self.name, Key=key)
             attributes = [(header, found[header]) for header in _HEADERS if found.get(header)]
             attributes += [(_USER + name, value) for name, value in found["Metadata"].items()]
-            self._seen[key, tag] = Entry(found["Body"].read(), attributes=tuple(sorted(attributes)))
+            self._seen[key, tag] = Stored(
+                found["Body"].read(), attributes=tuple(sorted(attributes))
+            )
         return self._seen[key, tag]
 
     def delete(self, keys: Iterable[str]) -> None:

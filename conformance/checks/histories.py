@@ -13,7 +13,8 @@ from conformance.drivers.workspace import Workspace
 from conformance.findings import Violation
 from conformance.process import channel
 
-_MOST_REPLAYS = 40  # bounds how short the history gets, never whether a check fails
+# These bound how short the history gets, never whether a check fails.
+_MOST_REPLAYS, _MOST_ACTIONS = 40, 600
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def _shrink(
 ) -> tuple[list[Action], Violation]:
     """Drop runs of actions. Hypothesis's own shrinker needs hundreds of these costly replays."""
     replays = 2 if violation.outcome == "hang" else _MOST_REPLAYS
+    replays = min(replays, _MOST_ACTIONS // max(1, len(history)))
     size = max(1, len(history) // 2)
     while size and replays:
         start, length = 0, len(history)

@@ -1,9 +1,11 @@
 """Damage at rest, to one file of those that the action wrote."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from conformance.faults.scenario import CleanRun, CrashState, Series
+from conformance.media.snapshots import Stored
 from conformance.states.tensors import bits
 
 
@@ -17,6 +19,17 @@ def missing_data(clean: CleanRun) -> Iterator[Series]:
                 yield name, f"was cut from {size} to {cut} bytes", data[:cut]
 
     yield _series(clean, (form for file in _files(clean) for form in forms(*file)))
+
+
+def unreadable_files(clean: CleanRun) -> Iterator[Series]:
+    """A link to itself cannot be opened by native code either, nor by root."""
+    names = [name for name in clean.written() if name not in clean.before]
+    loops = {name: Stored(os.fsencode(os.path.basename(name)), "link") for name in names}
+    states = [
+        CrashState(name, clean.folder, {**clean.end, name: loops[name]})
+        for name in clean.driver.sample(names, clean.scenario.most("damages"))
+    ]
+    yield Series("", "Afterwards, opening {} got ELOOP", states)
 
 
 def flipped_bits(clean: CleanRun) -> Iterator[Series]:

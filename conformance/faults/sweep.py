@@ -72,8 +72,8 @@ def sweep(
 ) -> None:
     """Apply `rule` to each trial that `where` picks, and raise the worst violation.
 
-    If there is no such trial, the check is not run, for the reason `otherwise`. `draw` adds
-    timelines to the result, and goes on after a violation, in case there is silent wrong data.
+    If there is no such trial, the check is not run, for the reason `otherwise`, if any. `draw`
+    adds timelines to the result, and goes on after a violation, in case there is silent wrong data.
     """
     violations: list[Violation] = []
     unfired, judged = [], False
@@ -94,7 +94,7 @@ def sweep(
         raise_worst(violations)
         raise
     raise_worst(violations)
-    if unfired or not judged:
+    if unfired or (otherwise and not judged):
         raise never_fired(unfired[0]) if unfired else NotRun(otherwise)
 
 

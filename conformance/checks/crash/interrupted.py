@@ -2,6 +2,7 @@
 
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
+from conformance.faults.damage import unreadable_files
 from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.kills import kills
 from conformance.faults.saves import Load, Reloaded, failing_saves, first_saves
@@ -95,6 +96,12 @@ def failed_read_is_reported(backend: BackendDriver) -> None:
     """Whichever read or listing of a load fails, the load raises or is exact.
 
     The checkpoint has replaced an older one. Each operation fails once and for good, with EIO,
-    EACCES, EPERM and ESTALE. Each file also opens, and then cannot be read.
+    EACCES, EPERM and ESTALE. Each file also opens, and then cannot be read. For native code,
+    each file is replaced by a link that cannot be opened.
     """
-    sweep([Load(backend)], failed_requests, rule=lambda t: t.attempt.value.must_not_be_wrong())
+
+    def rule(trial: Trial[Reloaded]) -> None:
+        trial.attempt.value.must_not_be_wrong()
+
+    sweep([Load(backend)], failed_requests, rule=rule, otherwise="")
+    sweep(first_saves(backend)[:1], unreadable_files, rule=never_wrong)

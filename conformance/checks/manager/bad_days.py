@@ -3,7 +3,7 @@
 from conformance.adapter import Location
 from conformance.checks.registry import check
 from conformance.drivers.manager import ManagerDriver
-from conformance.faults.damage import missing_data
+from conformance.faults.damage import missing_data, unreadable_files
 from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.kills import kills
 from conformance.faults.steps import Restarted, Resume, Steps
@@ -15,6 +15,10 @@ from conformance.results import Outcome
 from conformance.states.stamped import Stamp
 
 _HOUR = 3600 * 10**9
+
+
+def raises_or_is_whole(trial: Trial[Restarted]) -> None:
+    trial.restart.resumed.must_raise_or_be(trial.scenario.old, trial.scenario.new)
 
 
 @check(
@@ -38,8 +42,14 @@ def failed_resume_loses_nothing(manager: ManagerDriver) -> None:
             else:
                 trial.restart.resumed.must_be(steps.old, Stamp(steps.old.step + 1))
 
-    otherwise = "No read of a resume could be made to fail: it reads only through native code."
-    sweep([Resume(manager, saves=(30,))], failed_requests, rule=rule, otherwise=otherwise)
+    sweep([Resume(manager, saves=(30,))], failed_requests, rule=rule, otherwise="")
+    if manager.has(Feature.FOLDERS):  # this also reaches native code
+        sweep(
+            [Steps(manager, history=(10,), saves=(20,))],
+            unreadable_files,
+            rule=raises_or_is_whole,
+            otherwise="",
+        )
 
 
 @check(
@@ -53,11 +63,7 @@ def damaged_step_is_never_partial(manager: ManagerDriver) -> None:
 
     It never starts afresh. A file that each save rewrites, such as `latest`, is only truncated.
     """
-
-    def rule(trial: Trial[Restarted]) -> None:
-        trial.restart.resumed.must_raise_or_be(trial.scenario.old, trial.scenario.new)
-
-    sweep([Steps(manager, history=(10,), saves=(20,))], missing_data, rule=rule)
+    sweep([Steps(manager, history=(10,), saves=(20,))], missing_data, rule=raises_or_is_whole)
 
 
 @check(

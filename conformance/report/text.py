@@ -71,12 +71,8 @@ def conclusion(report: Report) -> str:
         lines.append(labelled("Crashes", tiers))
     if report.left_out:
         medium = report.environment.get("medium", "this")
-        lines.append(
-            labelled(
-                "Left out",
-                f"{len(report.left_out)} checks that need what the {medium} medium lacks",
-            )
-        )
+        count = f"{len(report.left_out)} check{'s' * (len(report.left_out) > 1)}"
+        lines.append(labelled("Left out", f"{count}, for features that the {medium} medium lacks"))
     if report.measurements:
         rates = (f"{name}: {rate:.0f}" for name, rate in report.measurements.items())
         lines.append(labelled("Speed", ", ".join(rates)))

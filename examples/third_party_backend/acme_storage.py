@@ -3,6 +3,7 @@
 Data files never reuse a name, so the index names a whole checkpoint at every instant.
 """
 
+import errno
 import hashlib
 import io
 import os
@@ -70,8 +71,11 @@ class AcmeWriter(InFolder, dcp.StorageWriter):
         # The data files' names must be on disk before the index that needs them.
         sync_folder(self.folder)
         for folder in self.folder.resolve().parents:
-            with suppress(OSError):  # a folder that refuses is not one that this save has made
+            try:
                 sync_folder(folder)
+            except OSError as error:  # a folder that refuses is not one that this save has made
+                if error.errno not in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EROFS):
+                    raise
         draft.replace(self.folder / INDEX)
         sync_folder(self.folder)
         needed = {name for name, _, _ in metadata.storage_data.values()}

@@ -254,3 +254,19 @@ class SharesItsDraft(Writer):
     class reader(FilesReader):
         def manifest(self, rank):
             return Path(self.path, f"manifest-{rank}").read_bytes()
+
+
+@breaks("crash.corruption-is-detected", "wrong-data", "bit flipped.*loaded in parts")
+class VerifiesOnlyWholeItems(Reader):
+    checksums = True
+
+    def verified(self, item):
+        whole = self.sizes[item.storage_index.fqn].size == item.lengths
+        return super().verified(item) if whole else self.fetch(self.blobs[item.storage_index])
+
+    def set_up_storage_reader(self, metadata, is_coordinator, *args, **kwargs):
+        super().set_up_storage_reader(metadata, is_coordinator)
+        self.sizes = metadata.state_dict_metadata
+
+    class writer(FilesWriter):
+        checksums = True

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 
+from conformance.adapter import Location
 from conformance.checks.crash.interrupted import never_wrong
+from conformance.checks.protocol.planners import Tiling
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.damage import flipped_bits, missing_data
-from conformance.faults.saves import Save
-from conformance.faults.sweep import sweep
+from conformance.faults.saves import LOCATION, Reloaded, Save
+from conformance.faults.sweep import Trial, sweep
+from conformance.findings import after
+from conformance.results import Restart
+from conformance.states.comparison import must_equal, poisoned
+from conformance.states.generations import State
 
 
 def checkpoints(backend: BackendDriver) -> Iterator[Save]:
@@ -34,6 +40,20 @@ def corruption_is_detected(backend: BackendDriver) -> None:
     """With one bit flipped in any stored file, a load raises or is still exact.
 
     Bits are flipped inside each tensor that can be found in the file, and at even spacing. One
-    tensor has 2.5 MiB, so that a checksum of only some of its blocks is found out.
+    tensor has 2.5 MiB, so that a checksum of only some of its blocks is found out. What a whole
+    load refuses is also loaded in parts.
     """
-    sweep(checkpoints(backend), flipped_bits, rule=never_wrong)
+
+    def load_in_tiles(state: State, at: Location) -> None:
+        target = poisoned(state)
+        if all(backend.try_load(target, at, planner=Tiling(tile)) is None for tile in range(4)):
+            with after("It was loaded in parts, as for another sharding."):
+                must_equal(state, target)
+
+    def rule(trial: Trial[Reloaded]) -> None:
+        never_wrong(trial)
+        if not trial.scenario.world and trial.restart.got is Restart.UNLOADABLE:
+            at, state = trial.put_back() / LOCATION, trial.scenario.new
+            backend.afar(lambda: load_in_tiles(state, at))
+
+    sweep(checkpoints(backend), flipped_bits, rule=rule)

@@ -43,7 +43,13 @@ def cluster(arguments: argparse.Namespace) -> int:
             "`cluster` needs two ranks or more. Start it on every host with: torchrun --nnodes N"
             " --nproc-per-node M ... -m conformance cluster TARGET --root PATH"
         )
-    return _run(name, settings, arguments.size, destinations)
+    import torch.distributed as dist
+
+    # A rank waits here for the slowest one's worker, which has its own, much shorter deadlines.
+    dist.init_process_group("gloo", timeout=timedelta(seconds=max(1800, 60 * settings.timeout)))
+    status = _run(name, settings, arguments.size, destinations)
+    dist.destroy_process_group()  # else a thread of gloo's may abort the interpreter's exit
+    return status
 
 
 def _run(name: TargetName, settings: Settings, size: int, destinations: Destinations) -> int:
@@ -52,8 +58,6 @@ def _run(name: TargetName, settings: Settings, size: int, destinations: Destinat
     from conformance.run.cluster.rank import Rank, together
 
     started = time.monotonic()
-    # A rank waits here for the slowest one's worker, which has its own, much shorter deadlines.
-    dist.init_process_group("gloo", timeout=timedelta(seconds=max(1800, 60 * settings.timeout)))
     leads = dist.get_rank() == 0
     together(destinations.prepare if leads else lambda: None)
     terminal = Terminal(quiet=not leads)

@@ -20,6 +20,7 @@ def on_two_hosts(storage, folder):
     ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=500)
     assert (folder / "report.json").exists(), ran.stdout + ran.stderr
     assert not list((folder / "root").iterdir())
+    print(ran.stdout, ran.stderr)
     return ran.returncode, json.loads((folder / "report.json").read_text())
 
 

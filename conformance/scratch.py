@@ -4,7 +4,6 @@ A scratch folder is held open from the start, and deletion goes down from that d
 following a link. So a path that a backend has renamed, linked or made up leads nowhere.
 """
 
-import fnmatch
 import os
 import stat
 import tempfile
@@ -149,7 +148,6 @@ def remove_own_file(file: Path, begins: bytes = b"") -> None:
 def remove_shared_memory(pid: int) -> None:
     """What OpenMP, torch and multiprocessing name after a process, and delete at a clean exit."""
     with suppress(OSError):
-        names = os.listdir("/dev/shm")
-        for pattern in (f"__KMP_REGISTERED_LIB_{pid}_*", f"torch_{pid}_*", f"sem.mp-{pid}-*"):
-            for name in fnmatch.filter(names, pattern):
+        for name in os.listdir("/dev/shm"):
+            if name.startswith((f"__KMP_REGISTERED_LIB_{pid}_", f"torch_{pid}_", f"sem.mp-{pid}-")):
                 os.unlink(f"/dev/shm/{name}")

@@ -180,18 +180,6 @@ class Workspace:
         without a fault is raised.
         """
 
-        def act() -> Attempt:
-            hook.current().forget_pauses()
-            try:
-                value = action()
-            except Violation as violation:
-                if (fault is None and patient) or violation.outcome is not Outcome.REFUSED:
-                    raise
-                value = Attempt(violation.happened)
-            if fault and gc.isenabled():
-                gc.collect()  # what a failed save's objects do when they go is part of its debris
-            return value if isinstance(value, Attempt) else Attempt(value=value)
-
         def is_kill(ending: Ending) -> bool:
             return bool(fault and fault.kills) and -(ending.status or 0) in _KILLS
 
@@ -200,7 +188,7 @@ class Workspace:
 
         injector, whole, killed = self.medium.injector, Attempt(), False
         injector.arm(fault, folder.uri, job.pids)
-        for _, ending in job.endings(act, is_fatal):
+        for _, ending in job.endings(functools.partial(_act, action, fault, patient), is_fatal):
             killed |= is_kill(ending)
             if isinstance(part := ending.value, Attempt):
                 whole.error, whole.value = whole.error or part.error, whole.value or part.value
@@ -218,6 +206,19 @@ class Workspace:
         if fault and fault.kills and not whole.violation:
             whole.fired = killed
         return whole
+
+
+def _act(action: Callable[[], object], fault: Fault | None, patient: bool) -> Attempt:
+    hook.current().forget_pauses()
+    try:
+        value = action()
+    except Violation as violation:
+        if (fault is None and patient) or violation.outcome is not Outcome.REFUSED:
+            raise
+        value = Attempt(violation.happened)
+    if fault and gc.isenabled():
+        gc.collect()  # what a failed save's objects do when they go is part of its debris
+    return value if isinstance(value, Attempt) else Attempt(value=value)
 
 
 _KILLS = (signal.SIGKILL, signal.SIGXFSZ)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from conformance.adapter import Location
 from conformance.drivers.workspace import Attempt, Workspace
 from conformance.findings import NotRun, after
+from conformance.media import hook
 from conformance.media.operations import Fault, Operation, aims
 from conformance.media.snapshots import Snapshot, Step, files, without_tokens
 from conformance.process.jobs import Job
@@ -145,6 +146,8 @@ class CleanRun:
         folder = self.put_back(self.before)
         with self.scenario.start() as job, after(f"With no fault, in {self.scenario.title}:"):
             self.driver.medium.injector.arm(fault, folder.uri, job.pids)
+            if fault is None:
+                job.do(hook.mute)
             yield job, folder, partial(self.scenario.act, folder, fault)
 
     def states(self, steps: Iterable[Step], returned: int) -> list[CrashState]:

@@ -17,6 +17,7 @@ class Hook:
     rank: int
     forget_pauses: Callable[[], None]
     patience: float = 0
+    muted: bool = False  # while a recorder watches, to which the asking would be more operations
     actions: dict[str, Callable[[], object]] = field(default_factory=dict)  # a medium's own
     pid: int = field(default_factory=os.getpid)
     caller: threading.Thread = field(default_factory=threading.current_thread)
@@ -38,6 +39,8 @@ class Hook:
             self.arrived.add(verb)
         elif verb in ("open", "item") and not eventually(lambda: self._shared(verb), self.patience):
             self.patience = 0  # those threads are idle, or wait for this one
+        if self.muted:
+            return ""
         paths = (path,) * bool(path)
         action = self.injector.decide(
             Operation(verb, effect, paths, name, self.rank, os.getpid(), background, in_child)
@@ -63,6 +66,10 @@ def install(injector: Injector, rank: int, timeout: float) -> Hook:
 
 def current() -> Hook:
     return _installed[0]
+
+
+def mute() -> None:
+    current().muted = True
 
 
 def step(name: str) -> None:

@@ -1,6 +1,8 @@
 """Call the methods of an object in another process of the run, over a Unix socket."""
 
+import os
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from typing import Any, TypeVar, cast
 from conformance.findings import Broken, describe
 
 T = TypeVar("T")
+
+_idle: defaultdict[tuple[int, str], list[Connection]] = defaultdict(list)  # by process and address
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,14 @@ class Remote:
         return Remote(self.address, (*self.path, name))
 
     def __call__(self, *arguments: Any) -> Any:
-        with Client(self.address, "AF_UNIX") as line:
-            line.send((".".join(self.path), arguments))
-            answer = line.recv()
+        idle = _idle[os.getpid(), self.address]
+        try:
+            line = idle.pop()
+        except IndexError:
+            line = Client(self.address, "AF_UNIX")
+        line.send((".".join(self.path), arguments))
+        answer = line.recv()
+        idle.append(line)
         if isinstance(answer, Broken):
             raise answer
         return answer
@@ -36,17 +45,18 @@ class Remote:
 
 @contextmanager
 def serve(served: T, address: str) -> Iterator[T]:
-    """Yields a stand-in for other processes. Each call gets a thread, so a method may block."""
+    """Yields a stand-in for other processes. Each caller gets a thread, so a method may block."""
     closed = threading.Event()
 
     def answer(line: Connection) -> None:
         with line, suppress(EOFError, OSError):  # callers are killed in mid-call by design
-            method, arguments = line.recv()
-            try:
-                value = attrgetter(method)(served)(*arguments)
-            except Exception as error:
-                value = Broken(f"The suite's own {method}() failed: {describe(error)}")
-            line.send(value)
+            while True:
+                method, arguments = line.recv()
+                try:
+                    value = attrgetter(method)(served)(*arguments)
+                except Exception as error:
+                    value = Broken(f"The suite's own {method}() failed: {describe(error)}")
+                line.send(value)
 
     def accept() -> None:
         with suppress(OSError):
@@ -59,5 +69,7 @@ def serve(served: T, address: str) -> Iterator[T]:
             yield cast(T, Remote(address))
         finally:
             closed.set()
+            for line in _idle.pop((os.getpid(), address), ()):
+                line.close()
             with suppress(OSError):
                 Client(address, "AF_UNIX").close()

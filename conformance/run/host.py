@@ -87,6 +87,7 @@ class Host(ExitStack):
             "OMP_THREAD_LIMIT": "1",  # which holds against torch.set_num_threads
             "OPENBLAS_NUM_THREADS": "1",
             "MKL_NUM_THREADS": "1",
+            "THP_MEM_ALLOC_ENABLE": "1",  # far fewer page faults for large tensors
             "CUDA_VISIBLE_DEVICES": "",
             "PYTHONHASHSEED": "0",
             "MASTER_ADDR": "127.0.0.1",

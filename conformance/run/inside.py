@@ -7,6 +7,7 @@ import platform
 from dataclasses import replace
 from importlib import metadata
 
+import cloudpickle
 import psutil
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,18 +23,20 @@ from conformance.drivers.storage import StorageDriver
 from conformance.drivers.workspace import Workspace, current_target, rebuild_target_with
 from conformance.errors import UsageError
 from conformance.media import Medium
-from conformance.process import channel, forkserver, patches, threads
+from conformance.process import channel, forkserver, linux, patches, threads
 from conformance.process.workers import Serving
 from conformance.results import CheckResult
 from conformance.run.description import Description
 from conformance.run.reproducers import hidden_arguments, round_trip_script
 from conformance.run.sandbox import Sandbox
 from conformance.settings import TargetName
+from conformance.states.comparison import must_equal, poisoned
 from conformance.states.generations import generation
 from conformance.states.tensors import reduced
 from conformance.targets.importing import module_of
 
 _IMPORT_SECONDS = 180
+_WARM_UPS = 10  # Python rewrites code that has run this often, which each fork would do anew
 _DRIVERS: dict[str, type[BackendDriver | ManagerDriver]] = {
     "backend": BackendDriver,
     "manager": ManagerDriver,
@@ -48,9 +51,11 @@ def warm_up() -> None:
     patches.spare_dtensors_the_compiler()
     patches.let_errors_cross_ranks()
     with scratch.temporary() as folder:
-        state = {**generation(0), "step": 1}
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
-        dcp.load(state, storage_reader=dcp.FileSystemReader(folder))
+        for _ in range(_WARM_UPS):
+            state = {**generation(0), "step": 1}
+            dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
+            dcp.load(target := poisoned(state), storage_reader=dcp.FileSystemReader(folder))
+            must_equal(cloudpickle.loads(channel.dumps((state, lambda: 0)))[0], target)
     warm_up_hypothesis()
 
 
@@ -135,6 +140,7 @@ def serve(
             return None
     gc.freeze()
     gc.enable()
+    linux.use_huge_pages()
     return Serving(forkserver.listen(address), psutil.Process().num_threads() > before)
 
 

@@ -44,6 +44,8 @@ def install(hook: Hook, root: str) -> None:
             hook.injector.kill()
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if hook.muted and event != "open":
+            return
         if event in _EVENTS:
             effect, position, base = _EVENTS[event]
             if (path := _resolve(arguments[position], arguments[base])).startswith(f"{root}/"):

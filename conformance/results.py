@@ -136,7 +136,7 @@ class Report:
     command: str = ""
     seconds: float = 0.0
     measurements: Mapping[str, float] = field(default_factory=dict)
-    left_out: tuple[str, ...] = ()  # checks that need what the medium lacks
+    left_out: tuple[str, ...] = ()  # checks that the medium or the adapter rules out
     schema: int = SCHEMA
 
     @property

@@ -21,19 +21,24 @@ class Check:
     function: Callable[[Any], None]
     kind: str
     needs: Feature
+    unless: Feature
     available: bool
     only_if: Callable[[Any], bool]
 
     def applies_to(self, target: Target) -> bool:
-        return self.is_for(target) and self.needs in medium_named(target.medium).features
+        fits = self.fits(medium_named(target.medium).features_for(target))
+        return self.is_for(target) and fits and self.only_if(target)
 
     def is_for(self, target: Target) -> bool:
-        """Whatever its medium."""
-        return self.available and self.kind == target.kind and self.only_if(target)
+        """Whatever its medium and its adapter."""
+        return self.available and self.kind == target.kind
+
+    def fits(self, features: Feature) -> bool:
+        return self.needs in features and not self.unless & features
 
     @property
     def scope(self) -> str:
-        media = [name for name in MEDIA if self.needs in medium_named(name).features]
+        media = [name for name in MEDIA if self.fits(medium_named(name).most_features)]
         return f"each {self.kind}" + f" on {' or '.join(media)}" * (len(media) < len(MEDIA))
 
 
@@ -47,6 +52,7 @@ def check(
     basis: Basis = Basis.NO_DATA_LOSS,
     guarantee: str | None = None,
     needs: Feature = Feature.NOTHING,
+    unless: Feature = Feature.NOTHING,
     available: bool = True,
     shares: str | None = None,
     preload: str = "",
@@ -56,6 +62,7 @@ def check(
 
     Its parameter is named after the kind of target: backend, manager or storage.
     `likely` is the usual cause of a failure. `available` is False if this torch lacks the feature.
+    `unless` names a feature for whose media another check has this rule.
     """
 
     def register(function: F) -> F:
@@ -77,7 +84,7 @@ def check(
             hasattr(function, "rank_body"),
         )
         (kind,) = inspect.signature(function).parameters
-        REGISTERED[check_id] = Check(info, function, kind, needs, available, only_if)
+        REGISTERED[check_id] = Check(info, function, kind, needs, unless, available, only_if)
         return function
 
     return register

@@ -133,9 +133,16 @@ class Workspace:
     def gate(self) -> Gate:
         return Gate(self.private_path(), self.timeout)
 
+    def shared_gate(self, name: str) -> Gate:
+        """The same for all checks of this runner."""
+        return Gate(str(self._shared(name)), self.timeout)
+
+    def _shared(self, name: str) -> Path:
+        return Path(self.private).with_name(sha256(name.encode()).hexdigest())
+
     def remembered(self, name: str, compute: Callable[[], T]) -> T:
         """Compute once what several checks of this runner judge."""
-        file = Path(self.private).with_name(sha256(name.encode()).hexdigest())
+        file = self._shared(name)
         if not file.exists():
             file.with_suffix(".new").write_bytes(pickle.dumps(compute()))
             file.with_suffix(".new").replace(file)
@@ -164,7 +171,8 @@ class Workspace:
 
     def watch(self, rank: int = 0) -> None:
         """Have this process ask the injector before each of its operations."""
-        self.medium.watch(hook.install(self.medium.injector, rank, self.timeout))
+        if not hook.is_installed():
+            self.medium.watch(hook.install(self.medium.injector, rank, self.timeout))
 
     def inject(
         self,

@@ -23,7 +23,7 @@ def kills(clean: CleanRun) -> Iterator[Series]:
     faults = clean.choose("kills", at_operations(clean))
     if recorded:  # they cover these moments far more cheaply
         faults = clean.driver.sample(faults, clean.driver.by_profile(0, not steps, ALL))
-    yield clean.inject("SIGKILL" if medium.recorders else "S3 requests", "Killed {}", faults, True)
+    yield clean.inject(medium.kill_tier, "Killed {}", faults, True)
     yield clean.inject("SIGKILL", "Killed {}", clean.choose("kills", steps), True)
     limits = medium.size_limits(clean.aims, clean.sizes)
     yield clean.inject(

@@ -14,7 +14,7 @@ from conformance.drivers.hooks import stepped
 from conformance.drivers.workspace import Attempt
 from conformance.faults.scenario import ALL, CleanRun, Scenario, clean_run
 from conformance.findings import NotRun, Violation, describe
-from conformance.media import Feature, hook
+from conformance.media import hook
 from conformance.media.operations import Effect, Fault
 from conformance.results import Outcome, Restart
 from conformance.states.comparison import differing, fates, poisoned
@@ -99,7 +99,7 @@ class Save(Scenario[Reloaded]):
             self.driver.ranks(self.world, lambda: self.driver.save(sharded(self.state(1)), at))
         elif self.overwrite:
             self.driver.save(self.state(1), folder / LOCATION)
-        elif self.copies:
+        elif self.copyable:
             self.driver.elsewhere(save_neighbours, host=0)
 
     def try_act(self, folder: Location, fault: Fault | None) -> BaseException | None:
@@ -168,7 +168,7 @@ def overwrites(backend: BackendDriver) -> list[Save]:
 class LiveSave(Save):
     """One of many saves of a process that lives on. It is far cheaper than a `Save`."""
 
-    copies, one_job = False, True
+    copyable, one_job = False, True
 
     @property
     def title(self) -> str:
@@ -178,7 +178,7 @@ class LiveSave(Save):
         return self.reload(folder / LOCATION, self.new)
 
 
-class ErrnoSave(LiveSave):
+class RareErrorSave(LiveSave):
     """It meets the variants of each error, which would be too many for a `Save`."""
 
     def wants(self, fault: Fault) -> bool:
@@ -190,14 +190,13 @@ class ErrnoSave(LiveSave):
 
 def failing_saves(backend: BackendDriver, overwrite: bool = False) -> list[Save]:
     alone, *on_ranks = overwrites(backend) if overwrite else first_saves(backend)
-    variants = [ErrnoSave(backend, overwrite=overwrite)] * backend.has(Feature.FOLDERS)
-    return [alone, *variants, *on_ranks]
+    return [alone, RareErrorSave(backend, overwrite=overwrite), *on_ranks]
 
 
 class LargeSave(Save):
     """Too large to copy. Faults hit its end, and the operations that a small save does not have."""
 
-    copies = False
+    copyable = False
 
     @cached_property
     def _small(self) -> Counter[object]:
@@ -258,10 +257,13 @@ class Load(Save):
         return "a load"
 
     def prepare(self, folder: Location) -> None:
-        self.driver.save(self.state(1), at := folder / LOCATION)  # for a reader that falls back
-        if self.driver.try_save(self.new, at) is not None:
-            self.driver.area(folder).restore({})
-            self.driver.elsewhere(lambda: self.driver.save(self.new, at), host=0)
+        def overwrites() -> bool:
+            self.driver.save(self.state(1), at := self.driver.location())
+            return self.driver.try_save(self.new, at) is None
+
+        if self.driver.remembered("overwrites", overwrites):  # for a reader that falls back
+            self.driver.save(self.state(1), folder / LOCATION)
+        self.driver.save(self.new, folder / LOCATION)
 
     def wants(self, fault: Fault) -> bool:
         return super().wants(fault) or (

@@ -1,16 +1,16 @@
 """What is stored beforehand, an action, and a restart; and a clean run of the three."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from conformance.adapter import Location
 from conformance.drivers.workspace import Attempt, Workspace
 from conformance.findings import NotRun, after
-from conformance.media import hook
+from conformance.media import Feature, hook
 from conformance.media.operations import Fault, Operation, aims
 from conformance.media.snapshots import Snapshot, Step, files, without_tokens
 from conformance.process.jobs import Job
@@ -23,14 +23,23 @@ ALL = 10**6
 
 @dataclass(frozen=True)
 class Scenario(ABC, Generic[R]):
-    """Each trial plays it in the same folder, so that stored paths stay valid in a copy."""
+    """With copies, all trials play it in one folder, so that stored paths stay valid."""
 
-    copies: ClassVar[bool] = True  # without them, each trial gets a new folder
+    copyable: ClassVar[bool] = True  # False if it stores too much
     one_job: ClassVar[bool] = False  # for all trials, which then must do without copies
 
     driver: Workspace = field(repr=False)
     world: int = 0
     may_refuse: bool = False  # then it is left out
+
+    @property
+    def copies(self) -> bool:
+        """Without them, each trial gets a new folder."""
+        return self.copyable and self.driver.has(Feature.SNAPSHOTS)
+
+    @property
+    def is_listed(self) -> bool:
+        return self.copyable and self.driver.has(Feature.FILES)
 
     @property
     @abstractmethod
@@ -86,6 +95,7 @@ class CrashState:
     attempt: Attempt = field(default_factory=Attempt)
     fault: Fault | None = None
     torn: bool = False
+    sizes: Mapping[str, int] | None = None  # of its files, where there is no snapshot
 
 
 @dataclass(frozen=True)
@@ -131,7 +141,19 @@ class CleanRun:
         return {name: data for name, data in files(self.end).items() if before.get(name) != data}
 
     def is_deleting(self, snapshot: Snapshot | None) -> bool:
-        return bool(files(self.before).keys() - self.end.keys() - (snapshot or {}).keys())
+        """Without a snapshot, it may be."""
+        return snapshot is None or bool(files(self.before).keys() - self.end.keys() - {*snapshot})
+
+    def prepared(self) -> Location:
+        """A folder as it was before the action."""
+        if self.scenario.copies:
+            return self.put_back(self.before)
+        self.scenario.prepare(folder := self.driver.folder())
+        return folder
+
+    def finished(self) -> Location:
+        """The folder as it was after the action."""
+        return self.put_back(self.end) if self.scenario.is_listed else self.folder
 
     def put_back(self, snapshot: Snapshot) -> Location:
         self.driver.area(self.folder).restore(snapshot)
@@ -143,7 +165,7 @@ class CleanRun:
         self, fault: Fault | None = None
     ) -> Iterator[tuple[Job, Location, Callable[[], object]]]:
         """For a recorder: a job, the folder as it was, and the action."""
-        folder = self.put_back(self.before)
+        folder = self.prepared()
         with self.scenario.start() as job, after(f"With no fault, in {self.scenario.title}:"):
             self.driver.medium.injector.arm(fault, folder.uri, job.pids)
             if fault is None:
@@ -169,34 +191,32 @@ class CleanRun:
         chosen = {f for key in groups for f in self.driver.sample(groups[key], turns.count(key))}
         return [fault for fault in wanted if fault in chosen]
 
+    def attempt(self, fault: Fault, shared: Job | None = None) -> CrashState:
+        scenario, folder = self.scenario, self.prepared()
+        with ExitStack() as stack:
+            job = shared or stack.enter_context(scenario.start())
+            ended = self.driver.inject(fault, job, folder, partial(scenario.act, folder, fault))
+        area = self.driver.area(folder)
+        if scenario.copies:
+            return CrashState(str(fault), folder, area.snapshot(), ended, fault)
+        sizes = area.sizes() if scenario.is_listed else None
+        return CrashState(str(fault), folder, None, ended, fault, sizes=sizes)
+
     def inject(
         self, tier: str, story: str, faults: Iterable[Fault], in_order: bool = False
     ) -> Series:
         """Play the scenario under each fault."""
         scenario, series = self.scenario, Series(tier, story, [], in_order=in_order)
-
-        def attempt(fault: Fault) -> CrashState:
-            if not scenario.copies:
-                scenario.prepare(folder := self.driver.folder())
-            else:
-                folder = self.put_back(self.before)
-            with ExitStack() as stack:
-                job = shared or stack.enter_context(scenario.start())
-                ended = self.driver.inject(fault, job, folder, partial(scenario.act, folder, fault))
-            snapshot = self.driver.area(folder).snapshot() if scenario.copies else None
-            rank = f"on rank {fault.rank}, " * (
-                scenario.world > 1 and not in_order and fault.rank is not None
-            )
-            return CrashState(f"{rank}{fault}", folder, snapshot, ended, fault)
-
         with ExitStack() as whole:
             shared = whole.enter_context(_warm(scenario)) if scenario.one_job else None
             for fault in faults:
                 for aimed in fault.ever_looser():
-                    if (state := attempt(aimed)).attempt.fired:
+                    if (state := self.attempt(aimed, shared)).attempt.fired:
                         break
                 else:  # it cannot pass, but may still fail: the job may have ended too early
                     series.unfired.extend([str(fault)] * fault.certain)
+                if scenario.world > 1 and not in_order and fault.rank is not None:
+                    state = replace(state, operation=f"on rank {fault.rank}, {state.operation}")
                 series.states.extend([state] * (state.attempt.fired or fault.certain))
                 if (died := state.attempt.violation) and (shared or died.outcome is Outcome.HANG):
                     return series  # each further hang would cost a whole timeout
@@ -223,21 +243,24 @@ def _warm(scenario: Scenario[Any]) -> Iterator[Job]:
 
 def clean_run(scenario: Scenario[Any]) -> CleanRun:
     driver = scenario.driver
-    folder = driver.medium.root / "shared"
 
     def play() -> tuple[Any, ...]:
-        (area := driver.area(folder)).restore({})
+        if driver.has(Feature.SNAPSHOTS):
+            driver.area(folder := driver.medium.root / "shared").restore({})
+        else:
+            folder = driver.folder()
         scenario.prepare(folder)
-        look = area.snapshot if scenario.copies else dict
+        area = driver.area(folder)
+        look = area.snapshot if scenario.is_listed else dict
         before, sized = look(), area.sizes()
         with _warm(scenario) if scenario.one_job else scenario.start() as job:
             ended = driver.inject(None, job, folder, partial(scenario.act, folder, None))
         log, end = driver.medium.injector.log(), look()
         changed = {n for n, entry in end.items() if before.get(n) != entry}
         sizes = {size for n, size in area.sizes().items() if sized.get(n) != size or n in changed}
-        seen = (before, log, end, sizes, ended.value)
-        scenario.verify(CleanRun(scenario, folder, *seen))
+        seen = (folder, before, log, end, sizes, ended.value)
+        scenario.verify(CleanRun(scenario, *seen))
         return seen
 
     with after(f"With no fault, in {scenario.title}:"):
-        return CleanRun(scenario, folder, *driver.remembered(scenario.title, play))
+        return CleanRun(scenario, *driver.remembered(scenario.title, play))

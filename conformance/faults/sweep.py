@@ -16,7 +16,7 @@ from conformance.faults.scenario import (
     never_fired,
 )
 from conformance.findings import NotRun, Violation, raise_worst
-from conformance.media.snapshots import content, shape
+from conformance.media.snapshots import content, shape, without_tokens
 from conformance.process import channel
 from conformance.results import Moment, Outcome, Restart, Timeline
 
@@ -26,7 +26,7 @@ Kind = Callable[[CleanRun], Iterable[Series]]
 
 SHARED = "sweeps"  # checks that sweep reuse each other's work, if one runner has them
 _OPERATIONS_SHOWN = 24
-_UNTOUCHED = (
+UNTOUCHED = (
     "No fault could be injected. The target must write under the location that it is given, from"
     " its own process or a child."
 )
@@ -57,9 +57,14 @@ class Trial(Generic[R]):
             raise self.restarted
         return self.restarted
 
-    def put_back(self) -> Location:
-        """The folder, as the fault left it."""
-        return _put_back(self.clean, self.state)
+    def put_back(self, *, only_to_read: bool = False) -> Location:
+        """A folder as the fault left it. Without a snapshot, that may take another crash."""
+        state, used = self.state, self.clean.driver.shared_gate(f"used {self.state.folder}")
+        if state.snapshot is None and state.fault and used.is_open():
+            return self.clean.attempt(state.fault).folder
+        if state.snapshot is None and not only_to_read:
+            used.open()
+        return _put_back(self.clean, state)
 
 
 def sweep(
@@ -67,7 +72,7 @@ def sweep(
     *kinds: Kind,
     rule: Callable[[Trial[R]], object],
     where: Callable[[Trial[R]], object] = lambda _: True,
-    otherwise: str = _UNTOUCHED,
+    otherwise: str = UNTOUCHED,
     draw: bool = False,
 ) -> None:
     """Apply `rule` to each trial that `where` picks, and raise the worst violation.
@@ -125,6 +130,8 @@ def _restart_all(clean: CleanRun, kind: Kind) -> list[tuple[Series, list[Any]]]:
         for state in series.states:
             exact = state.folder if state.snapshot is None else content(state.snapshot)
             outline = exact if state.snapshot is None else shape(state.snapshot, clean.names)
+            if state.sizes is not None:
+                outline = (*sorted((without_tokens(n), size) for n, size in state.sizes.items()),)
             twins = alike.setdefault(outline, {})
             key = (
                 clean.scenario.title,

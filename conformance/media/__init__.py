@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, ClassVar
 
-from conformance.adapter import Location
+from conformance.adapter import Location, Target
 from conformance.media.hook import Hook
 from conformance.media.injector import Injector
 from conformance.media.operations import Fault
@@ -26,6 +26,12 @@ class Feature(Flag):
     REMOTE = auto()  # each operation is a request to a server, and so is slow
     PAGES = auto()  # a listing comes in pages, which can be made short
     BUCKETS = auto()  # S3's buckets, keys and multipart uploads
+    FILES = auto()  # what is stored can be listed, damaged and deleted without the target
+    SNAPSHOTS = auto()  # and a copy of it is the whole state, so that one folder serves all trials
+    POWER_LOSS = auto()  # it can be told what would survive that
+
+
+VISIBLE = Feature.FILES | Feature.SNAPSHOTS | Feature.POWER_LOSS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +49,21 @@ StateRecorder = Callable[[Job, Location, Callable[[], object]], Recording]
 class Medium(ABC):
     """One runner's part of a medium. It is pickled for workers."""
 
-    features: ClassVar[Feature]
-    recorders: ClassVar[
-        Sequence[StateRecorder]
-    ] = ()  # they see crash states without kills; best first
+    most_features: ClassVar[Feature]
+    # They see crash states without kills. The best comes first.
+    recorders: ClassVar[Sequence[StateRecorder]] = ()
+    kill_tier: ClassVar[str] = "SIGKILL"  # the name of kills at its operations
 
     root: Location
     injector: Injector
+
+    @property
+    def features(self) -> Feature:
+        return self.most_features
+
+    @classmethod
+    def features_for(cls, target: Target) -> Feature:
+        return cls.most_features
 
     @classmethod
     def start_server(cls, settings: Settings, home: str, stack: ExitStack) -> Server:
@@ -80,9 +94,9 @@ class Medium(ABC):
         """Faults inside the writes of files of these sizes."""
         return ()
 
-    @abstractmethod
     def lose_power(self, job: Job, at: Location, action: Callable[[], object]) -> Recording:
-        """Run `action`, and find what may be left under `at` if power fails as it returns."""
+        """With `Feature.POWER_LOSS`: what may be left if power fails as `action` returns."""
+        raise NotImplementedError
 
     @abstractmethod
     def end_check(self, at: Location) -> str:

@@ -64,6 +64,10 @@ def install(injector: Injector, rank: int, timeout: float) -> Hook:
     return current()
 
 
+def is_installed() -> bool:
+    return bool(_installed)
+
+
 def current() -> Hook:
     return _installed[0]
 

@@ -22,7 +22,7 @@ class Description:
     limits: tuple[str, ...]
     known_failures: Mapping[str, str]
     checks: tuple[CheckInfo, ...]  # the ones that apply
-    left_out: tuple[str, ...]  # those that need a feature which the medium lacks
+    left_out: tuple[str, ...]  # those that the medium or the adapter rules out
     all_ids: tuple[str, ...]
     environment: Mapping[str, str]
     secrets: frozenset[str] = field(default=frozenset(), repr=False)

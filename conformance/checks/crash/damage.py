@@ -11,6 +11,7 @@ from conformance.faults.damage import flipped_bits, missing_data
 from conformance.faults.saves import LOCATION, Reloaded, Save
 from conformance.faults.sweep import Trial, sweep
 from conformance.findings import after
+from conformance.media import Feature
 from conformance.results import Restart
 from conformance.states.comparison import must_equal, poisoned
 from conformance.states.generations import State
@@ -25,6 +26,7 @@ def checkpoints(backend: BackendDriver) -> Iterator[Save]:
     "crash.missing-data-is-noticed",
     likely="A missing file is skipped, or a short read is not noticed. Compare what was read with"
     " the recorded length.",
+    needs=Feature.FILES,
 )
 def missing_data_is_noticed(backend: BackendDriver) -> None:
     """With any one stored file missing or truncated, a load raises or is still exact."""
@@ -35,6 +37,7 @@ def missing_data_is_noticed(backend: BackendDriver) -> None:
     "crash.corruption-is-detected",
     likely="Data or metadata has no checksum, or it is not verified on every read.",
     guarantee="detects-corruption",
+    needs=Feature.FILES,
 )
 def corruption_is_detected(backend: BackendDriver) -> None:
     """With one bit flipped in any stored file, a load raises or is still exact.

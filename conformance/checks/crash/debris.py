@@ -29,12 +29,12 @@ from conformance.states.shards import sharded
 
 
 def retry(backend: BackendDriver, trial: Trial[Reloaded], world: int, state: State) -> None:
-    at, committed, saves = trial.state.folder / LOCATION, trial.restart.got, trial.scenario
+    committed, saves = trial.restart.got is Restart.NEW, trial.scenario
 
-    def save_and_load() -> None:
+    def save_and_load(at: Location) -> None:
         expected = sharded(state)
         if (error := backend.try_save(expected, at)) is not None:
-            if committed is not Restart.NEW:
+            if not committed and (saves.copies or not backend.is_committed(at)):
                 raise backend.refusal(state, error)
             expected = sharded(saves.new)
         backend.must_load(expected, None, backend.reader(at))
@@ -43,13 +43,40 @@ def retry(backend: BackendDriver, trial: Trial[Reloaded], world: int, state: Sta
     if not world and trial.scenario.copies:
         # This process is far quicker than a new one, but it is not a restart: it may have cached
         # something of the previous trial. So it can acquit, and only a new process convicts.
-        trial.put_back()
         with suppress(Violation):
-            save_and_load()
+            save_and_load(trial.put_back() / LOCATION)
             return
-    trial.put_back()
+    at = trial.put_back() / LOCATION
     with backend.start(world, host=0) as job:
-        job.on_each(save_and_load)
+        job.on_each(lambda: save_and_load(at))
+
+
+@check(
+    "crash.neighbours-survive",
+    likely="A save rewrites, moves or cleans up something that it shares with other checkpoints.",
+    shares=SHARED,
+)
+def neighbours_survive(backend: BackendDriver) -> None:
+    """Earlier checkpoints beside a crashed or failed save are untouched."""
+    loaded: set[Hashable] = set()
+
+    def rule(trial: Trial[Reloaded]) -> None:
+        outside = trial.key
+        if (stored := trial.state.snapshot) is not None:
+            outside = content({k: v for k, v in stored.items() if k.partition("/")[0] != LOCATION})
+        if outside in loaded:
+            return
+        folder = trial.put_back(only_to_read=True)
+
+        def load() -> None:
+            for name in NEIGHBOURS:
+                with after(f"The earlier checkpoint {name} was loaded."):
+                    backend.must_load(neighbour(name), folder / name)
+
+        backend.elsewhere(load, host=0)
+        loaded.add(outside)
+
+    sweep(first_saves(backend), kills, failed_writes, rule=rule)
 
 
 @check(
@@ -75,33 +102,6 @@ def retry_succeeds(backend: BackendDriver) -> None:
         if backend.profile != "quick":
             with after("The retry had another layout, and one process."):
                 retry(backend, trial, 0, other_layout(3))
-
-    sweep(first_saves(backend), kills, failed_writes, rule=rule)
-
-
-@check(
-    "crash.neighbours-survive",
-    likely="A save rewrites, moves or cleans up something that it shares with other checkpoints.",
-    shares=SHARED,
-)
-def neighbours_survive(backend: BackendDriver) -> None:
-    """Earlier checkpoints beside a crashed or failed save are untouched."""
-    loaded: set[Hashable] = set()
-
-    def rule(trial: Trial[Reloaded]) -> None:
-        folder, snapshot = trial.state.folder, trial.state.snapshot or {}
-        outside = content({k: v for k, v in snapshot.items() if k.partition("/")[0] != LOCATION})
-        if outside in loaded:
-            return
-
-        def load() -> None:
-            for name in NEIGHBOURS:
-                with after(f"The earlier checkpoint {name} was loaded."):
-                    backend.must_load(neighbour(name), folder / name)
-
-        trial.put_back()
-        backend.elsewhere(load, host=0)
-        loaded.add(outside)
 
     sweep(first_saves(backend), kills, failed_writes, rule=rule)
 

@@ -15,6 +15,7 @@ from conformance.faults.saves import (
     overwrites,
 )
 from conformance.faults.sweep import Trial, sweep
+from conformance.media import Feature
 from conformance.results import Restart
 
 _NEW_NAMES = (
@@ -66,6 +67,7 @@ def is_new(trial: Trial[Reloaded]) -> None:
     likely="Flush and then fsync each file, fsync its folder after creating or renaming it, and"
     " fsync the parent of a new folder.",
     guarantee="durable",
+    needs=Feature.POWER_LOSS,
 )
 def survives_power_loss(backend: BackendDriver) -> None:
     """A save that has returned survives power loss.

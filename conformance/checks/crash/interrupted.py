@@ -6,7 +6,7 @@ from conformance.faults.damage import unreadable_files
 from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.kills import kills
 from conformance.faults.saves import Load, Reloaded, failing_saves, first_saves
-from conformance.faults.sweep import SHARED, Trial, sweep
+from conformance.faults.sweep import SHARED, UNTOUCHED, Trial, sweep
 from conformance.media import Feature
 from conformance.results import Restart
 
@@ -103,5 +103,7 @@ def failed_read_is_reported(backend: BackendDriver) -> None:
     def rule(trial: Trial[Reloaded]) -> None:
         trial.attempt.value.must_not_be_wrong()
 
-    sweep([Load(backend)], failed_requests, rule=rule, otherwise="")
-    sweep(first_saves(backend)[:1], unreadable_files, rule=never_wrong)
+    on_disk = backend.has(Feature.FOLDERS)  # where native code reads unseen
+    sweep([Load(backend)], failed_requests, rule=rule, otherwise="" if on_disk else UNTOUCHED)
+    if on_disk:
+        sweep(first_saves(backend)[:1], unreadable_files, rule=never_wrong)

@@ -56,6 +56,7 @@ def failed_resume_loses_nothing(manager: ManagerDriver) -> None:
     "manager.damaged-step-is-never-partial",
     likely="A file that is missing or cannot be read is skipped, or an unreadable pointer is taken"
     " for a new folder.",
+    needs=Feature.FILES,
     shares=SHARED,
 )
 def damaged_step_is_never_partial(manager: ManagerDriver) -> None:
@@ -86,7 +87,7 @@ def step_can_be_saved_again(manager: ManagerDriver) -> None:
     ):
         again = Steps(manager, background=background, saves=(30,), take=2, may_refuse=True)
         for clean in clean_runs([again]):
-            resumed = manager.resume(clean.put_back(clean.end))
+            resumed = manager.resume(clean.finished())
             with after("Step 30 was saved a second time."):
                 held = resumed.must_be(again.old, again.new)
             if held == again.new:
@@ -127,6 +128,7 @@ def file_times_do_not_matter(manager: ManagerDriver) -> None:
 @check(
     "manager.copied-folder-resumes",
     likely="A pointer or an index holds absolute paths. Store them relative to the folder.",
+    needs=Feature.FILES,
 )
 def copied_folder_resumes(manager: ManagerDriver) -> None:
     """A folder that was copied or moved resumes, and work in a copy leaves the original alone."""

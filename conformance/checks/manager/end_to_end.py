@@ -10,7 +10,7 @@ from conformance.drivers.hooks import stepped
 from conformance.drivers.trainer import Trainer
 from conformance.faults.scenario import never_fired
 from conformance.findings import NotRun, after
-from conformance.media import hook
+from conformance.media import Feature, hook
 from conformance.media.operations import KILL, Effect, Fault, Operation
 from conformance.states.stamped import BLANK, Stamp
 from reference_impl import CheckpointManager, Config
@@ -66,6 +66,7 @@ def live_and_die(
     "manager.resumes-on-this-backend",
     likely="The reader finds metadata in a save that never finished, or finish() returns before"
     " the checkpoint is stored.",
+    needs=Feature.SNAPSHOTS,  # the manager lists its steps by their URLs
 )
 def resumes_on_this_backend(backend: BackendDriver) -> None:
     """The reference manager, given this backend, survives kills and resumes at the right step.

@@ -13,6 +13,7 @@ from conformance.faults.scenario import clean_run, never_fired
 from conformance.faults.steps import Restarted, Steps
 from conformance.faults.sweep import SHARED, Trial, sweep
 from conformance.findings import NotRun, after
+from conformance.media import Feature
 from conformance.media.operations import PAUSE, Effect, Fault
 from conformance.process.gates import eventually
 from conformance.states.stamped import Stamp
@@ -22,6 +23,7 @@ from conformance.states.stamped import Stamp
     "manager.damaged-step-falls-back",
     likely="The newest committed step is the only one tried. Go on to the step before it.",
     guarantee="damaged-step-fallback",
+    needs=Feature.FILES,
     shares=SHARED,
 )
 def damaged_step_falls_back(manager: ManagerDriver) -> None:
@@ -49,10 +51,11 @@ def new_work_survives_rollback(manager: ManagerDriver) -> None:
                 job.load(10).must_be(Stamp(10))
                 job.save(Stamp(11), Stamp(12))
                 job.finish()
-            stored = manager.area(at).snapshot()
-            manager.loads(at, 11)[0].must_be(Stamp(11))
-            if manager.area(at).snapshot() != stored:  # that load was a rollback of its own
-                manager.area(at).restore(stored)
+            if manager.has(Feature.FILES):  # this load may be a rollback of its own, to be undone
+                stored = manager.area(at).snapshot()
+                manager.loads(at, 11)[0].must_be(Stamp(11))
+                if manager.area(at).snapshot() != stored:
+                    manager.area(at).restore(stored)
             with manager.job(at, background=background) as job:
                 job.load().must_be(Stamp(12))
                 job.save(Stamp(20, take=2))
@@ -87,6 +90,7 @@ def resumes_after_export(manager: ManagerDriver) -> None:
     likely="Fsync each file, then its folder, and the marker and the folders above it too, before"
     " wait() returns and before an older step is deleted.",
     guarantee="durable",
+    needs=Feature.POWER_LOSS,
 )
 def survives_power_loss(manager: ManagerDriver) -> None:
     """A step that was acknowledged survives power loss, also if an fsync had failed."""
@@ -142,10 +146,10 @@ def two_jobs_lose_nothing(manager: ManagerDriver) -> None:
     for pause in manager.sample(pauses, manager.by_profile(1, 5, 99, remote=2)):
         for second in (Stamp(40, take=2), Stamp(50)):
             with after(f"A job saving step 40 was paused {pause}, and another saved {second}."):
-                acknowledged = overlap(manager, clean.put_back(clean.before), pause, second)
+                acknowledged = overlap(manager, at := clean.prepared(), pause, second)
                 least = max([Stamp(30), *acknowledged]).step
                 whole = (each for each in (Stamp(30), Stamp(40), second) if each.step >= least)
-                manager.resume(clean.folder).must_be(*whole)
+                manager.resume(at).must_be(*whole)
             manager.trial((pause.story, second))
     if not pauses:
         raise NotRun("The save could not be paused: it writes only through native code.")

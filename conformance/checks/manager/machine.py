@@ -14,6 +14,7 @@ from conformance.faults.kills import at_operations
 from conformance.faults.steps import plain_saves
 from conformance.faults.sweep import SHARED, clean_runs
 from conformance.findings import require
+from conformance.media import Feature
 from conformance.media.operations import Effect, Fault
 from conformance.media.snapshots import files
 from conformance.results import Outcome
@@ -143,7 +144,8 @@ def any_history_resumes(manager: ManagerDriver) -> None:
         "save_and_fail": faults,
         "restart": st.sampled_from([0, 1]),
         "load": st.booleans(),
-        "add_foreign": st.sampled_from(sorted(BYSTANDERS)),
     }
+    if manager.has(Feature.FILES):
+        actions["add_foreign"] = st.sampled_from(sorted(BYSTANDERS))
     histories = manager.by_profile(2, 8, 100, remote=3)
     explore(manager, lambda: Run(manager, planned), actions, histories=histories, length=8)

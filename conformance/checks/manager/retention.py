@@ -10,6 +10,7 @@ from conformance.faults.scenario import clean_run
 from conformance.faults.steps import Steps
 from conformance.faults.sweep import SHARED, clean_runs, sweep
 from conformance.findings import after, require
+from conformance.media import Feature
 from conformance.media.operations import Effect, Fault
 from conformance.media.snapshots import Snapshot, Stored, files
 from conformance.results import Outcome
@@ -125,6 +126,7 @@ def foreign_entries(manager: ManagerDriver, saved: Snapshot, *numbers: int) -> d
 @check(
     "manager.foreign-entries-are-spared",
     likely="Names are searched for a number, or matched by prefix. Match the whole name.",
+    needs=Feature.FILES,
 )
 def foreign_entries_are_spared(manager: ManagerDriver) -> None:
     """Retention leaves alone every entry of the folder that is not one of its steps.
@@ -153,6 +155,7 @@ def foreign_entries_are_spared(manager: ManagerDriver) -> None:
     "manager.foreign-entries-are-ignored",
     likely="Every entry is taken for a step, or names are searched for a number. Match the whole"
     " name.",
+    needs=Feature.FILES,
 )
 def foreign_entries_are_ignored(manager: ManagerDriver) -> None:
     """Entries that are not its steps do not change what a manager resumes from or keeps."""

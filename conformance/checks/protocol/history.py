@@ -15,6 +15,7 @@ from conformance.drivers.async_saves import begin
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import FailAt, HookedSavePlanner
 from conformance.findings import Violation, after
+from conformance.media import Feature
 from conformance.states.comparison import frozen
 from conformance.states.generations import State, generation
 from conformance.states.tensors import values
@@ -139,7 +140,7 @@ class Checkpoints(World):
 
     def delete_oldest(self, _: None) -> None:
         """As retention does, without the backend's help."""
-        if len(self.holds) > 1:
+        if len(self.holds) > 1 and self.backend.has(Feature.FILES):
             del self.holds[at := next(iter(self.holds))]
             self.backend.area(at).restore({})
 

@@ -216,11 +216,13 @@ ODD_NAMES = (
 def odd_locations(backend: BackendDriver) -> None:
     """An awkward location is refused at save or works, and never collides with another.
 
-    Spaces, unicode, glob and URL characters, missing parents, a trailing slash, a relative path
-    and a symbolic link are tried.
+    Spaces, unicode, glob and URL characters, missing parents and a trailing slash are tried. On
+    disk, so are a relative path and a symbolic link.
     """
     for names in (*ODD_NAMES, ("deep/er/still", "slash/")):
         folder = stay_apart(backend, names, may_refuse=True)
+    if not backend.has(Feature.FOLDERS):
+        return
     os.chdir(folder)
     os.symlink("deep", "link")
     for name, same in (("relative", "relative"), ("link/new", "deep/new"), ("end/", "end")):
@@ -242,6 +244,8 @@ def neighbours_untouched(backend: BackendDriver) -> None:
     Names such as LOCATION.tmp are not tried, so that a backend may stage its work there.
     """
     stay_apart(backend, ("step-1", "step-10", "step-1.5", "step-1-best", "step"), may_refuse=False)
+    if not backend.has(Feature.FILES):
+        return
     folder = backend.folder()
     foreign = {name: Stored(b"mine") for name in ("notes.txt", "step-1.log", "step-10/notes.txt")}
     backend.area(folder).restore(foreign)
@@ -259,6 +263,7 @@ def neighbours_untouched(backend: BackendDriver) -> None:
     likely="The metadata holds absolute paths, data lies beside the location, or file times decide"
     " which save is the newest.",
     guarantee="relocatable",
+    needs=Feature.FILES,
 )
 def copies_load(backend: BackendDriver) -> None:
     """A checkpoint that was copied or moved loads, and a copy and its original stay apart.

@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance import scratch
 from conformance.adapter import Location
-from conformance.media import Feature, Medium
+from conformance.media import VISIBLE, Feature, Medium
 from conformance.media.hook import Hook
 from conformance.media.injector import Injector
 from conformance.media.local import audit
@@ -22,7 +22,7 @@ from conformance.process.remote import serve
 
 
 class Local(Medium):
-    features = Feature.FOLDERS | Feature.FAULTS_BY_RANK
+    most_features = Feature.FOLDERS | Feature.FAULTS_BY_RANK | VISIBLE
     recorders = (trace, observe)
 
     @classmethod

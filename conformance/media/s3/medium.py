@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from conformance.adapter import Location
-from conformance.media import Feature, Medium, Server
+from conformance.media import VISIBLE, Feature, Medium, Server
 from conformance.media.operations import KILL, KILL_AFTER, Fault
 from conformance.media.s3 import endpoint
 from conformance.media.s3.bucket import Prefix
@@ -36,7 +36,8 @@ _UNUSED = (
 
 @dataclass(frozen=True)
 class S3(Medium):
-    features = Feature.REMOTE | Feature.PAGES | Feature.BUCKETS
+    most_features = Feature.REMOTE | Feature.PAGES | Feature.BUCKETS | VISIBLE
+    kill_tier = "S3 requests"
 
     proxy: "Proxy"
 

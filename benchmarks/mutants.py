@@ -28,7 +28,7 @@ from cosmic_ray.operators.operator import Operator
 from cosmic_ray.plugins import get_operator, operator_names
 
 import reference_impl
-from conformance.drivers.hooks import FailAt, HookedSavePlanner
+from conformance.drivers.hooks import FailAt, before
 from conformance.errors import UsageError
 from conformance.results import Status
 from conformance.run.host import Host
@@ -78,11 +78,12 @@ def lines_reached(writer: Any, reader: Any) -> set[tuple[str, int]]:
         return note
 
     state = {"a": torch.ones(3, 2).t(), "b": torch.ones(9)[2:], "step": 1}
+    failing = before(dcp.DefaultSavePlanner(), "resolve_data", FailAt("b"))
     with tempfile.TemporaryDirectory() as folder:
         threading.settrace(note)
         sys.settrace(note)
         with suppress(BaseException):
-            dcp.save(state, storage_writer=writer(folder), planner=HookedSavePlanner(FailAt("b")))
+            dcp.save(state, storage_writer=writer(folder), planner=failing)
         dcp.save(state, storage_writer=writer(folder), checkpoint_id=f"{folder}/new")
         dcp.async_save(state, storage_writer=writer(f"{folder}/new")).result()
         dcp.load(state, storage_reader=reader(folder), checkpoint_id=f"{folder}/new")

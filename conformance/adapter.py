@@ -1,5 +1,6 @@
 """What a user plugs in. Nothing here imports torch."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,8 @@ LIMITS = {
     "odd-keys": "keys that are empty, over 200 characters long, or not made of [A-Za-z0-9_.-]",
     "multiple-ranks": "saves from more than one process",
     "process-mode": "async_save in a background process",
+    "async-saves": "async_save of any kind",
+    "writer-reuse": "a second save through one writer",
 }
 
 
@@ -80,6 +83,11 @@ class Target:
         require_known("claim", self.claims, self.guarantees)
         require_known("limit", self.limits, LIMITS)
 
+    def _allow_functions(self, *options: str) -> None:
+        for option in options:
+            if (value := getattr(self, option)) is not None and not callable(value):
+                raise UsageError(f"{option}= must be a function, not a {type(value).__name__}.")
+
     def _require_callable(self, *options: str) -> None:
         for option in options:
             if not callable(value := getattr(self, option)):
@@ -96,6 +104,10 @@ class Backend(Target):
     `claims` are guarantees that must hold. `limits` are things it does not support and must
     refuse at save. `known_failures` maps check ids to reasons. `checkpoint_id` gives what
     `reset` takes for a location, if that is not its `uri`.
+
+    `save`, `async_save` and `load` take the place of dcp's own, and the two planner functions
+    build what is used in place of the default planners. With `reader_only`, the writer is
+    trusted, and only reading is judged. See docs/backends.md.
     """
 
     kind = "backend"
@@ -114,10 +126,32 @@ class Backend(Target):
     writer: Callable[[Location], Any]
     reader: Callable[[Location], Any]
     checkpoint_id: Callable[[Location], Any] = str
+    save: Callable[..., Any] | None = None
+    async_save: Callable[..., Any] | None = None
+    load: Callable[..., Any] | None = None
+    save_planner: Callable[[], Any] | None = None
+    load_planner: Callable[[], Any] | None = None
+    reader_only: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_callable("writer", "reader", "checkpoint_id")
+        self._allow_functions("save", "async_save", "load", "save_planner", "load_planner")
+
+
+def takes(backend: Backend, function: str, option: str) -> bool:
+    """Whether its `save`, `async_save` or `load` has this keyword argument of dcp's."""
+    try:
+        if own := getattr(backend, function):
+            inspect.signature(own).bind_partial(**{option: None})
+    except TypeError:
+        return False
+    return True
+
+
+def takes_any_planner(backend: Backend) -> bool:
+    own = backend.save_planner or backend.load_planner
+    return not own and all(takes(backend, function, "planner") for function in ("save", "load"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,10 +190,8 @@ class Manager(Target):
         super().__post_init__()
         if self.keeps is not None and not (isinstance(self.keeps, int) and self.keeps > 0):
             raise UsageError(f"keeps= must be a positive number of steps, not {self.keeps!r}.")
-        optional = [
-            o for o in ("open_async", "export", "step_name") if getattr(self, o) is not None
-        ]
-        for option in ("open", "save", "wait", "load", "close", *optional):
+        self._allow_functions("open_async", "export", "step_name")
+        for option in ("open", "save", "wait", "load", "close"):
             if not callable(value := getattr(self, option)):
                 raise UsageError(f"{option}= must be a function, not {value!r}.")
 

@@ -5,9 +5,9 @@ import torch.distributed as dist
 
 from conformance import compat
 from conformance.adapter import Location
-from conformance.checks.registry import check, on_ranks
+from conformance.checks.registry import check, has_option, on_ranks
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.hooks import FailAt, HookedLoadPlanner, HookedSavePlanner, stepped
+from conformance.drivers.hooks import FailAt, stepped
 from conformance.faults.scenario import never_fired
 from conformance.findings import NotRun, after, describe, require
 from conformance.media import Feature
@@ -33,6 +33,7 @@ def own(rank: int, number: int = 1) -> State:
     "distributed.visible-at-once",
     likely="Data stays in a cache or on the disk of the host that wrote it.",
     available=compat.HAS_NO_DIST,
+    only_if=has_option("no_dist", "save", "load"),
 )
 @on_ranks(2)
 def visible_at_once(backend: BackendDriver) -> None:
@@ -46,7 +47,7 @@ def visible_at_once(backend: BackendDriver) -> None:
             backend.must_load(own(other), folder / f"from-{other}", no_dist=True)
 
 
-@check("distributed.shards", basis=Basis.RELIED_ON, likely=_BY_CHUNK)
+@check("distributed.shards", basis=Basis.RELIED_ON, likely=_BY_CHUNK, reading=True)
 @on_ranks(2, 3)
 def shards(backend: BackendDriver) -> None:
     """Each rank gets its DTensor shards back, when they are uneven or empty too."""
@@ -66,6 +67,7 @@ def shards(backend: BackendDriver) -> None:
     "distributed.mesh",
     basis=Basis.RELIED_ON,
     likely="Chunks are told apart by their first offset only, or their number is assumed.",
+    reading=True,
 )
 @on_ranks(4)
 def two_dimensional_mesh(backend: BackendDriver) -> None:
@@ -84,6 +86,7 @@ def two_dimensional_mesh(backend: BackendDriver) -> None:
     "distributed.replicated",
     basis=Basis.RELIED_ON,
     likely="A rank reads only what it wrote itself. Each replicated item is written by just one.",
+    reading=True,
 )
 @on_ranks(2)
 def replicated(backend: BackendDriver) -> None:
@@ -96,6 +99,7 @@ def replicated(backend: BackendDriver) -> None:
 @check(
     "distributed.per-rank-state",
     likely="Ranks write to one name, or `finish` uses only the coordinator's results.",
+    reading=True,
 )
 @on_ranks(3)
 def per_rank_state(backend: BackendDriver) -> None:
@@ -112,6 +116,7 @@ def per_rank_state(backend: BackendDriver) -> None:
     "distributed.idle-rank",
     basis=Basis.RELIED_ON,
     likely="Every rank is expected to write a file, or only a rank with items makes the folder.",
+    reading=True,
 )
 @on_ranks(2)
 def idle_rank(backend: BackendDriver) -> None:
@@ -132,6 +137,7 @@ def whole(number: int) -> State:
     "distributed.other-placement",
     basis=Basis.RELIED_ON,
     likely="A stored chunk is taken to match the target shard. Narrow it by `storage_offsets`.",
+    reading=True,
 )
 @on_ranks(2)
 def other_placement(backend: BackendDriver) -> None:
@@ -147,6 +153,7 @@ def other_placement(backend: BackendDriver) -> None:
     "distributed.other-world-size",
     basis=Basis.RELIED_ON,
     likely="The reader finds files by its own rank or by the present world size.",
+    reading=True,
 )
 def other_world_size(backend: BackendDriver) -> None:
     """A checkpoint loads on more ranks than saved it, on fewer, and in a lone process."""
@@ -191,6 +198,7 @@ def overwrite(backend: BackendDriver) -> None:
     basis=Basis.DOCUMENTED,
     likely="The backend asks `torch.distributed` for its rank or runs collectives of its own. Go"
     " by `is_coordinator` and by the order of the plans.",
+    only_if=has_option("process_group", "save", "load"),
 )
 @on_ranks(3)
 def subgroup(backend: BackendDriver) -> None:
@@ -227,7 +235,7 @@ def save_error_reaches_all(backend: BackendDriver) -> None:
     state = own(dist.get_rank())
     backend.round_trip(state)
     for culprit in (dist.get_world_size() - 1, 0):
-        planner = HookedSavePlanner(failing_on(culprit))
+        planner = backend.save_planner(failing_on(culprit))
         error = backend.try_save(state, backend.location(), planner=planner)
         must_tell_of_injection(error, "save", culprit)
     with after("After a failed save:"):
@@ -238,6 +246,7 @@ def save_error_reaches_all(backend: BackendDriver) -> None:
     "distributed.load-error-reaches-all",
     basis=Basis.RELIED_ON,
     likely="An exception is lost, or cannot be pickled, on a rank that is not the coordinator.",
+    reading=True,
 )
 @on_ranks(2)
 def load_error_reaches_all(backend: BackendDriver) -> None:
@@ -245,7 +254,7 @@ def load_error_reaches_all(backend: BackendDriver) -> None:
     state = own(dist.get_rank())
     at = backend.round_trip(state)
     for culprit in (dist.get_world_size() - 1, 0):
-        planner = HookedLoadPlanner(failing_on(culprit))
+        planner = backend.load_planner(failing_on(culprit))
         error = backend.try_load(poisoned(state), at, planner=planner)
         must_tell_of_injection(error, "load", culprit)
 
@@ -271,6 +280,7 @@ def save_in_turn(backend: BackendDriver, state: State, at: Location) -> None:
     " `use_collectives` from **kwargs, and name data and metadata by that rank.",
     guarantee="uncoordinated-saves",
     available=compat.HAS_UNCOORDINATED_SAVES,
+    only_if=has_option("use_collectives", "save"),
 )
 @on_ranks(2)
 def uncoordinated_saves(backend: BackendDriver) -> None:
@@ -290,6 +300,7 @@ def uncoordinated_saves(backend: BackendDriver) -> None:
     guarantee="uncoordinated-saves",
     needs=Feature.FAULTS_BY_RANK,
     available=compat.HAS_UNCOORDINATED_SAVES,
+    only_if=has_option("use_collectives", "save"),
 )
 def uncoordinated_saves_overlap(backend: BackendDriver) -> None:
     """With `use_collectives=False`, a rank may save in the middle of another's commit."""

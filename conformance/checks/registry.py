@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from conformance.adapter import MEDIA, Target
+from conformance.adapter import MEDIA, Target, takes
 from conformance.drivers.workspace import Workspace
 from conformance.findings import after
 from conformance.media import Feature, medium_named
@@ -24,10 +24,12 @@ class Check:
     unless: Feature
     available: bool
     only_if: Callable[[Any], bool]
+    reading: bool
 
     def applies_to(self, target: Target) -> bool:
         fits = self.fits(medium_named(target.medium).features_for(target))
-        return self.is_for(target) and fits and self.only_if(target)
+        judged = self.reading or not getattr(target, "reader_only", False)
+        return self.is_for(target) and fits and judged and self.only_if(target)
 
     def is_for(self, target: Target) -> bool:
         """Whatever its medium and its adapter."""
@@ -57,12 +59,14 @@ def check(
     shares: str | None = None,
     preload: str = "",
     only_if: Callable[[Any], bool] = lambda target: True,
+    reading: bool = False,
 ) -> Callable[[F], F]:
     """The docstring's first paragraph is the rule, and the rest says how it is tried.
 
     Its parameter is named after the kind of target: backend, manager or storage.
     `likely` is the usual cause of a failure. `available` is False if this torch lacks the feature.
     `unless` names a feature for whose media another check has this rule.
+    With `reading`, it applies to a reader whose writer is trusted.
     """
 
     def register(function: F) -> F:
@@ -84,10 +88,17 @@ def check(
             hasattr(function, "rank_body"),
         )
         (kind,) = inspect.signature(function).parameters
-        REGISTERED[check_id] = Check(info, function, kind, needs, unless, available, only_if)
+        REGISTERED[check_id] = Check(
+            info, function, kind, needs, unless, available, only_if, reading
+        )
         return function
 
     return register
+
+
+def has_option(option: str, *functions: str) -> Callable[[Any], bool]:
+    """For `only_if`: an adapter's own functions may lack a feature of dcp's."""
+    return lambda backend: all(takes(backend, function, option) for function in functions)
 
 
 def on_ranks(*worlds: int) -> Callable[[Callable[[Any], None]], Callable[[Any], None]]:

@@ -1,48 +1,64 @@
 """Start an async save, and hold its background half at a gate."""
 
+import os
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import AsyncStager
 
-from conformance.adapter import Location
+from conformance.adapter import Location, takes
 from conformance.drivers.backend import BackendDriver
+from conformance.drivers.hooks import before
 from conformance.findings import Violation
 from conformance.media.operations import INJECTED
 from conformance.process import channel
 from conformance.process.gates import Gate, eventually
+from conformance.process.standby import prepare_standby
 from conformance.states.comparison import frozen, leaves, must_equal, poisoned, same
 from conformance.states.generations import State
 
 
-class HeldPlanner(dcp.DefaultSavePlanner):
-    """Waits at the start of the save, or at its items. It works in another process too."""
+@dataclass
+class Hold:
+    """Makes a planner wait at the start of the save, or at its items, in another process too."""
 
-    def __init__(
-        self, reached: Gate, go: Gate, where: str, patience: float | None, fail: bool
-    ) -> None:
-        super().__init__()
-        self.reached, self.go, self.where = reached, go, where
-        self.patience, self.fail = patience, fail
+    reached: Gate
+    go: Gate
+    where: str
+    patience: float | None
+    fail: bool
+    spared: tuple[int, int] | None  # a process and thread that never wait
+    last: str = ""
 
-    def set_up_planner(
-        self, state_dict: State, storage_meta: Any = None, is_coordinator: bool = False
-    ) -> None:
-        self.hold("start")
-        super().set_up_planner(state_dict, storage_meta, is_coordinator)
+    def attach(self, planner: Any) -> Any:
+        before(planner, "set_up_planner", self.at_start)
+        before(planner, "finish_plan", self.at_plan)
+        return before(planner, "resolve_data", self.at_item)
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
-        self.hold("item")
-        if self.fail and write_item.index.fqn == self.plan.items[-1].index.fqn:
+    def at_start(self, _: object) -> None:
+        self.wait(self.where == "start")
+
+    def at_plan(self, plan: dcp.SavePlan) -> None:
+        self.last = plan.items[-1].index.fqn if plan.items else ""
+
+    def at_item(self, item: dcp.WriteItem) -> None:
+        self.wait(self.where == "item" or self.spared is not None)
+        if self.fail and item.index.fqn == self.last:
             raise RuntimeError(INJECTED)
-        return super().resolve_data(write_item)
 
-    def hold(self, where: str) -> None:
-        if where == self.where:
+    def wait(self, here: bool) -> None:
+        if here and _thread() != self.spared:
             self.reached.open()
             self.go.wait(self.patience)
             self.go.open()
+
+
+def _thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
 
 
 def _expanded(state: State) -> State:
@@ -58,19 +74,25 @@ class Pending:
     live: State
     expected: State  # the state as of the call
     future: Any
-    planner: HeldPlanner
+    hold: Hold
     uses: tuple[str, ...]
 
     def reaches_gate(self) -> bool:
         """Wait until the write is held. False if the save ended without coming there."""
         channel.doing("waiting for the background save to start")
-        reached = self.planner.reached
-        eventually(lambda: reached.is_open() or self.future.done(), 4 * reached.timeout)
-        return reached.is_open()
+
+        def is_held() -> bool:
+            in_storage = self.hold.spared and self.backend.medium.injector.held()
+            return bool(in_storage) or self.hold.reached.is_open()
+
+        eventually(lambda: is_held() or self.future.done(), 4 * self.backend.timeout)
+        return is_held()
 
     def error(self, slack: float = 1.0) -> BaseException | None:
         """Release the write, and return what the future raises."""
-        self.planner.go.open()
+        self.hold.go.open()
+        if self.hold.spared:
+            self.backend.medium.injector.release()
         channel.doing("waiting for the future of async_save", slack)
         try:
             self.future.result()
@@ -115,28 +137,44 @@ def begin(
     """Call async_save and wait for staging, after which torch lets the state change.
 
     A given `writer` is moved to `at`. With `patience`, the hold gives way by itself.
+
+    An adapter's own async_save may plan on the calling thread, or wait for its write. So only
+    other threads wait at the planner, and their writes are held too, until it is waiting for them.
     """
+    injector, own = backend.medium.injector, backend.adapter.async_save is not None
+    if own:
+        backend.watch()
+        if not dist.is_initialized():
+            prepare_standby()
+        injector.hold()
+        injector.give_way()
     if writer is None:
         writer = backend.writer(at)
     else:
         options["checkpoint_id"] = backend.adapter.checkpoint_id(at)
-    channel.record(
-        "stages", stages := isinstance(writer, AsyncStager) and "async_stager" not in options
-    )
+    stages = isinstance(writer, AsyncStager) and "async_stager" not in options
+    channel.record("stages", stages or own)
     expected = frozen(_expanded(state))
-    planner = HeldPlanner(backend.gate(), backend.gate(), hold, patience, fail)
-    uses = ("process-mode",) * ("async_checkpointer_type" in options)
+    held = Hold(backend.gate(), backend.gate(), hold, patience, fail, _thread() if own else None)
+    if fail or takes(backend.adapter, "async_save", "planner"):
+        options["planner"] = held.attach(backend.save_planner())
+    backend.require_options("async_save", options)
+    uses = ("async-saves", *["process-mode"] * ("async_checkpointer_type" in options))
     backend.announce("in async_save, which must return while the write is held", expected)
     try:
-        future: Any = dcp.async_save(state, storage_writer=writer, planner=planner, **options)
+        future = backend.call("async_save", state, writer, **options)
         if hasattr(future, "staging_completion"):
             future.staging_completion.result()
             future = future.upload_completion
         elif stages and not writer.should_synchronize_after_execute:
             writer.synchronize_staging()  # torch leaves that call to the training loop
     except BaseException as error:
-        refusal = backend.refusal(expected, error, *uses)
-        raise (
-            replace(refusal, staging=True) if isinstance(refusal, Violation) else refusal
-        ) from None
-    return Pending(backend, at, state, expected, future, planner, uses)
+        if not (own and fail):
+            refusal = backend.refusal(expected, error, *uses)
+            raise (
+                replace(refusal, staging=True) if isinstance(refusal, Violation) else refusal
+            ) from None
+        (future := Future()).set_exception(error)  # it asked for the data before it returned
+    if own and patience is None:
+        injector.give_way(False)
+    return Pending(backend, at, state, expected, future, held, uses)

@@ -1,16 +1,18 @@
-"""A writer and reader pair, as a check drives it: through dcp.save and dcp.load."""
+"""A writer and reader pair, as a check drives it: through dcp's functions or its own."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from conformance.adapter import Backend, Location
+from conformance.adapter import Backend, Location, takes
+from conformance.drivers.hooks import before
 from conformance.drivers.provenance import Inspection, inspected
 from conformance.drivers.workspace import Workspace, calling, current_target
 from conformance.errors import UsageError
-from conformance.findings import Finding, Unsupported, Violation, describe, raised, require
+from conformance.findings import Finding, NotRun, Unsupported, Violation, describe, raised, require
 from conformance.process import channel
 from conformance.process.jobs import Job
 from conformance.results import Outcome
@@ -22,6 +24,8 @@ T = TypeVar("T")
 
 _BYTES_PER_TIMEOUT = 64 << 20
 _readers: list[Job] = []
+_writers: deque[object] = deque(maxlen=8)  # the last that were used
+_REUSED = "_dcp_conformance_reused_writer"
 
 
 class BackendDriver(Workspace):
@@ -43,14 +47,63 @@ class BackendDriver(Workspace):
     ) -> BaseException | None:
         """Save with `writer`, or with a new one for `at`. Returns what the save raised."""
         self.announce("saving", state)
+        return self._try("save", state, at, writer, options)
+
+    def _try(
+        self, function: str, state: State, at: Any, storage: Any, options: dict[str, Any]
+    ) -> BaseException | None:
+        self.require_options(function, options)
         try:
-            if writer is None:
-                assert at is not None
-                writer = self.adapter.writer(at)
-            dcp.save(state, storage_writer=writer, **options)
+            build = self.adapter.reader if function == "load" else self.adapter.writer
+            self.call(function, state, build(at) if storage is None else storage, **options)
         except BaseException as error:
             return error
         return None
+
+    def require_options(self, function: str, options: Collection[str]) -> None:
+        for option in options:
+            if option != "checkpoint_id" and not takes(self.adapter, function, option):
+                raise NotRun(f"The adapter's {function}= must take `{option}`, and pass it on.")
+
+    def call(self, function: str, state: State, storage: Any, **options: Any) -> Any:
+        """dcp's `save`, `async_save` or `load`, or what the adapter has in its place."""
+        adapter, loads = self.adapter, function == "load"
+        own_planner = adapter.load_planner if loads else adapter.save_planner
+        if own_planner and "planner" not in options:
+            options["planner"] = own_planner()
+        role, run = "storage_reader" if loads else "storage_writer", getattr(adapter, function)
+        if reused := not loads and "writer-reuse" in self.limits:
+            reused = any(storage is each for each in _writers)
+            _writers.append(storage)
+        try:
+            if "checkpoint_id" in options and not takes(adapter, function, "checkpoint_id"):
+                storage.reset(options.pop("checkpoint_id"))
+            if not takes(adapter, function, role):
+                return run(state, storage, **options)
+            return (run or getattr(dcp, function))(state, **{role: storage}, **options)
+        except BaseException as error:
+            vars(error)[_REUSED] = reused
+            raise
+
+    def save_planner(self, hook: Callable[[dcp.WriteItem], object] | None = None) -> Any:
+        """It calls `hook(item)` on whichever thread the writer asks for an item's data."""
+        planner = (self.adapter.save_planner or dcp.DefaultSavePlanner)()
+        return before(planner, "resolve_data", hook) if hook else planner
+
+    def load_planner(
+        self, hook: Callable[[dcp.ReadItem], object] | None = None, *, lenient: bool = False
+    ) -> Any:
+        """It calls `hook(item)` on whichever thread the reader hands a tensor over."""
+        planner = (self.adapter.load_planner or dcp.DefaultLoadPlanner)()
+        if lenient:
+            planner.allow_partial_load = True
+        return before(planner, "commit_tensor", hook) if hook else planner
+
+    def start(
+        self, world: int = 0, *, host: int = 1, watched: bool = False, spawns: bool = False
+    ) -> Job:
+        own = bool(world and self.adapter.async_save)  # its writes are held; see `begin`
+        return super().start(world, host=host, watched=watched or own, spawns=spawns or own)
 
     def save(self, state: State, at: Location | None, writer: Any = None, **options: Any) -> None:
         if (error := self.try_save(state, at, writer, **options)) is not None:
@@ -60,6 +113,9 @@ class BackendDriver(Workspace):
         """What it means that a save raised: a declared limit, or else a violation."""
         if dist.is_initialized() and dist.get_world_size() > 1:
             uses += ("multiple-ranks",)
+        uses += ("writer-reuse",) * vars(error).get(_REUSED, False)
+        if self.adapter.reader_only:
+            return Unsupported(f"The writer, which is not judged, raised {describe(error)}")
         if limits := features(state).union(uses).intersection(self.limits):
             return Unsupported(f"Limit {min(limits)}: the save raised {describe(error)}")
         return raised(Outcome.REFUSED, "The save", error)
@@ -69,14 +125,7 @@ class BackendDriver(Workspace):
     ) -> BaseException | None:
         """Load with `reader`, or with a new one for `at`. Returns what the load raised."""
         self.announce("loading", into)
-        try:
-            if reader is None:
-                assert at is not None
-                reader = self.adapter.reader(at)
-            dcp.load(into, storage_reader=reader, **options)
-        except BaseException as error:
-            return error
-        return None
+        return self._try("load", into, at, reader, options)
 
     def load(self, into: State, at: Location | None, reader: Any = None, **options: Any) -> State:
         if (error := self.try_load(into, at, reader, **options)) is not None:
@@ -151,7 +200,8 @@ class BackendDriver(Workspace):
         channel.doing(what, slack=1 + size // _BYTES_PER_TIMEOUT + len(state) // 250)
 
     def touch_storage(self) -> None:
-        self.save(generation(1), self.location())
+        self.save(generation(1), at := self.location())
+        self.try_load(generation(1), at)
 
     def inspect(self) -> Inspection:
         return inspected(

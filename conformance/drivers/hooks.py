@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 
 from conformance.media.operations import INJECTED
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -24,28 +26,18 @@ class FailAt:
             raise RuntimeError(INJECTED)
 
 
-class HookedSavePlanner(dcp.DefaultSavePlanner):
-    """Calls `hook(item)` on whichever thread the writer asks for an item's data."""
+def before(planner: T, method: str, hook: Callable[[Any], object]) -> T:
+    """Have a planner of any class first pass that method's first argument to `hook`.
 
-    def __init__(self, hook: Callable[[dcp.WriteItem], object]) -> None:
-        super().__init__()
-        self.hook = hook
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
-        self.hook(write_item)
-        return super().resolve_data(write_item)
+    It can still be pickled if the hook can.
+    """
+    setattr(planner, method, functools.partial(_after_hook, hook, planner, method))
+    return planner
 
 
-class HookedLoadPlanner(dcp.DefaultLoadPlanner):
-    """Calls `hook(item)` on whichever thread the reader hands a tensor over."""
-
-    def __init__(self, hook: Callable[[dcp.ReadItem], object]) -> None:
-        super().__init__()
-        self.hook = hook
-
-    def commit_tensor(self, read_item: dcp.ReadItem, tensor: Any) -> None:
-        self.hook(read_item)
-        super().commit_tensor(read_item, tensor)
+def _after_hook(hook: Callable[[Any], object], planner: Any, method: str, *a: Any, **k: Any) -> Any:
+    hook(next(iter([*a, *k.values()])))
+    return getattr(type(planner), method)(planner, *a, **k)
 
 
 class Hooked:
@@ -55,7 +47,14 @@ class Hooked:
     """
 
     def __init__(self, inner: Any, **around: Callable[..., Any]) -> None:
-        self._inner, self._around = inner, around
+        vars(self).update(_inner=inner, _around=around)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._inner)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._inner, name)
@@ -64,7 +63,7 @@ class Hooked:
         return functools.wraps(found)(lambda *a, **k: self._around[name](found, *a, **k))
 
 
-def stepped(writer: Any, step: Callable[[str], object]) -> Any:
+def stepped(writer: Any, step: Callable[[str], object], items: bool = True) -> Any:
     """A writer that calls `step` with the name of each step of the protocol, and of each item."""
 
     def at_item(resolve_data: Callable[..., Any], write_item: dcp.WriteItem) -> Any:
@@ -73,7 +72,7 @@ def stepped(writer: Any, step: Callable[[str], object]) -> Any:
 
     def around(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step(f"before {name}")
-        if name == "write_data":
+        if name == "write_data" and items:
             args[1].resolve_data = functools.partial(at_item, args[1].resolve_data)
         result = method(*args, **kwargs)
         if name == "write_data":

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-from conformance.adapter import Location
+from conformance.adapter import Location, takes
 from conformance.drivers.async_saves import begin
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import stepped
@@ -26,6 +26,10 @@ NEIGHBOURS = {"step-1": 11, "step-100": 13}  # name: generation
 LOCATION = "step-10"
 _QUICK_STEPS = ("before write_data", "before finish")
 _QUICK_ACTIONS = ("403", "503", "200-error", "truncated")
+
+
+def _at_item(item: Any) -> None:
+    hook.step(f"at item {item.index.fqn}")
 
 
 def neighbour(name: str) -> State:
@@ -108,7 +112,11 @@ class Save(Scenario[Reloaded]):
             writer = self.driver.writer(folder / LOCATION)
         except Violation as refusal:  # a constructor may make the folder
             return refusal
-        return self.driver.try_save(sharded(self.new), None, stepped(writer, hook.step))
+        adapter, options = self.driver.adapter, dict[str, Any]()
+        if adapter.save and takes(adapter, "save", "planner"):  # it may never call write_data
+            options["planner"] = self.driver.save_planner(_at_item)
+        writer = stepped(writer, hook.step, items=not options)
+        return self.driver.try_save(sharded(self.new), None, writer, **options)
 
     def act(self, folder: Location, fault: Fault | None) -> object:
         if (error := self.try_act(folder, fault)) is not None:

@@ -27,6 +27,7 @@ class Injector:
         self._under_way = self._held = 0
         self._waited_since = float("inf")
         self._fault: Fault | None = None
+        self._holding: str | None = None
         self.arm(None, "", ())
 
     def arm(self, fault: Fault | None, folder: str, pids: Sequence[int]) -> None:
@@ -40,9 +41,8 @@ class Injector:
 
     def disarm(self) -> None:
         """Release what is held, and wait for requests under way. The log stays."""
+        self.release()
         with self._changed:
-            self._holding: str | None = None
-            self._changed.notify_all()
             self._changed.wait_for(lambda: not self._under_way, _SETTLE_SECONDS)
         self.lift()
 
@@ -64,6 +64,11 @@ class Injector:
     def hold(self, verb: str = "") -> None:
         """Hold background operations with this verb, or by default all that write."""
         self._holding, self._waited_since = verb, float("inf")
+
+    def release(self) -> None:
+        with self._changed:
+            self._holding = None
+            self._changed.notify_all()
 
     def give_way(self, waiting: bool = True) -> None:
         """Say whether the target is being waited for. Only then does a hold run out."""

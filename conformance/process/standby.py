@@ -6,6 +6,7 @@ the child is to know still has to be pickled.
 """
 
 import fcntl
+import functools
 import json
 import os
 import socket
@@ -17,6 +18,7 @@ from conformance.process import patches, threads
 _MESSAGE_BYTES = 1 << 16
 
 
+@functools.cache
 def prepare_standby() -> None:
     """The next spawn of this process takes over the standby; later ones start cold."""
     ours, theirs = socket.socketpair()

@@ -33,4 +33,6 @@ def _message(report: Report) -> str:
     score = f" {report.passed}/{report.required}" if report.required else ""
     # anybadge gives braces and backslashes a meaning, and no real version has any.
     torch = re.sub("[^A-Za-z0-9.+_-]", "?", report.environment.get("torch", ""))
-    return f"{report.verdict}{score}" + (f" | torch {torch}" if torch else "")
+    parts = [f"{report.verdict}{score}", *[f"torch {torch}"] * bool(torch)]
+    parts += ["service"] * (report.environment.get("medium") == "service")
+    return " | ".join(parts + ["reader only"] * ("judged" in report.environment))

@@ -72,7 +72,9 @@ def conclusion(report: Report) -> str:
     if report.left_out:
         medium = report.environment.get("medium", "this")
         count = f"{len(report.left_out)} check{'s' * (len(report.left_out) > 1)}"
-        lines.append(labelled("Left out", f"{count}, for features that the {medium} medium lacks"))
+        lines.append(
+            labelled("Left out", f"{count} that the adapter or the {medium} medium rules out")
+        )
     if report.measurements:
         rates = (f"{name}: {rate:.0f}" for name, rate in report.measurements.items())
         lines.append(labelled("Speed", ", ".join(rates)))

@@ -97,6 +97,7 @@ def describe_target(target: Target) -> Description:
             "python": platform.python_version(),
             "platform": f"{platform.system()} {platform.machine()}",
             "dcp-conformance": _version("dcp-conformance"),
+            **({"judged": "reader only"} if getattr(target, "reader_only", False) else {}),
         },
         secrets=masking.known().union(
             *(masking.secrets_in("", value) for value in vars(target).values() if callable(value))

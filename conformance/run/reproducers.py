@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from conformance.adapter import Backend
+from conformance.adapter import Backend, takes_any_planner
 from conformance.masking import secrets_in
 from conformance.report.text import printable
 from conformance.results import CheckResult
@@ -53,6 +53,8 @@ def round_trip_script(result: CheckResult, name: TargetName, backend: Backend, w
     from conformance.states import tensors
 
     if not re.search("^state = ", result.example, re.MULTILINE) or backend.medium not in _MEDIA:
+        return ""
+    if backend.save or backend.async_save or backend.load or not takes_any_planner(backend):
         return ""
     server, location = _MEDIA[backend.medium]
     needs, at = "torch, NumPy and the backend", location[0]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from conformance import compat
 from conformance.checks.crash.interrupted import committed_means_whole
-from conformance.checks.registry import check
+from conformance.checks.registry import check, has_option
 from conformance.drivers.async_saves import Pending, begin
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_writes
@@ -89,6 +89,7 @@ def failure_reaches_future(backend: BackendDriver) -> None:
     "async.process-failure-reaches-future",
     likely="The writer or its exception cannot be pickled, or the error is lost on a thread.",
     available=compat.HAS_PROCESS_MODE,
+    only_if=has_option("async_checkpointer_type", "async_save"),
 )
 def process_failure_reaches_future(backend: BackendDriver) -> None:
     """In process mode too, a failure is raised by the future, and the next save works."""

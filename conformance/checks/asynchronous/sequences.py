@@ -8,6 +8,7 @@ import psutil
 import torch.distributed as dist
 from hypothesis import strategies as st
 
+from conformance.adapter import takes
 from conformance.checks.asynchronous.snapshots import NOT_COPIED, survives_change
 from conformance.checks.examples import for_all
 from conformance.checks.registry import check
@@ -75,7 +76,7 @@ def overlapping_saves(backend: BackendDriver) -> None:
 
     overlap()
     backend.trial("one process")
-    if backend.profile != "quick":
+    if backend.profile != "quick" and takes(backend.adapter, "async_save", "process_group"):
         with after("On 2 ranks:"):
             backend.ranks(2, overlap)
         backend.trial("two ranks")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from conformance import compat
 from conformance.checks.examples import for_all
-from conformance.checks.registry import check, on_ranks
+from conformance.checks.registry import check, has_option, on_ranks
 from conformance.drivers.async_saves import begin
 from conformance.drivers.backend import BackendDriver
 from conformance.findings import after
@@ -141,6 +141,7 @@ def conjugate_views(backend: BackendDriver) -> None:
     basis=Basis.DOCUMENTED,
     likely="The writer reads the live state, or expects its own `stage` to have been called.",
     available=compat.HAS_STAGING_FUTURE,
+    only_if=has_option("async_stager", "async_save"),
 )
 def separate_futures(backend: BackendDriver) -> None:
     """With a stager that works in the background, the state may change once its future is done.
@@ -161,6 +162,7 @@ def separate_futures(backend: BackendDriver) -> None:
     " pools, clients and open files out of its pickled state. Or declare --limit process-mode.",
     available=compat.HAS_PROCESS_MODE,
     preload=compat.COMPILER,
+    only_if=has_option("async_checkpointer_type", "async_save"),
 )
 def process_mode(backend: BackendDriver) -> None:
     """Saves in a background process hold the state as of the call, on one rank and on two."""

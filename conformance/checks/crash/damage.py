@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from conformance.adapter import Location
+from conformance.adapter import Location, takes_any_planner
 from conformance.checks.crash.interrupted import never_wrong
 from conformance.checks.protocol.planners import Tiling
 from conformance.checks.registry import check
@@ -27,6 +27,7 @@ def checkpoints(backend: BackendDriver) -> Iterator[Save]:
     likely="A missing file is skipped, or a short read is not noticed. Compare what was read with"
     " the recorded length.",
     needs=Feature.FILES,
+    reading=True,
 )
 def missing_data_is_noticed(backend: BackendDriver) -> None:
     """With any one stored file missing or truncated, a load raises or is still exact."""
@@ -55,7 +56,8 @@ def corruption_is_detected(backend: BackendDriver) -> None:
 
     def rule(trial: Trial[Reloaded]) -> None:
         never_wrong(trial)
-        if not trial.scenario.world and trial.restart.got is Restart.UNLOADABLE:
+        in_parts = takes_any_planner(backend.adapter) and not trial.scenario.world
+        if in_parts and trial.restart.got is Restart.UNLOADABLE:
             at, state = trial.put_back() / LOCATION, trial.scenario.new
             backend.afar(lambda: load_in_tiles(state, at))
 

@@ -91,6 +91,7 @@ def failed_save_commits_nothing(backend: BackendDriver) -> None:
     likely="An error is taken for a file that is absent, so an item is skipped or an older save is"
     " read. Catch only FileNotFoundError.",
     needs=Feature.FOLDERS,
+    reading=True,
 )
 def failed_read_is_reported(backend: BackendDriver) -> None:
     """Whichever read or listing of a load fails, the load raises or is exact.

@@ -67,6 +67,7 @@ def live_and_die(
     likely="The reader finds metadata in a save that never finished, or finish() returns before"
     " the checkpoint is stored.",
     needs=Feature.SNAPSHOTS,  # the manager lists its steps by their URLs
+    only_if=lambda adapter: takes_any_planner(adapter) and not (adapter.save or adapter.load),
 )
 def resumes_on_this_backend(backend: BackendDriver) -> None:
     """The reference manager, given this backend, survives kills and resumes at the right step.

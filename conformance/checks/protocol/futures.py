@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.hooks import FailAt, Hooked, HookedLoadPlanner, HookedSavePlanner
+from conformance.drivers.hooks import FailAt, Hooked
 from conformance.findings import Violation, after, require
 from conformance.media import hook
 from conformance.media.injector import PATIENCE_SECONDS
@@ -53,6 +53,7 @@ def holding(backend: BackendDriver, verb: str, seen: set[str], noted: list[Any])
     basis=Basis.DOCUMENTED,
     likely="Work goes on in the background, or is left for `finish`, which only the coordinator"
     " runs. Complete the future after the last write.",
+    only_if=lambda adapter: not adapter.save,
 )
 def write_future(backend: BackendDriver) -> None:
     """The future from `write_data` completes only when every item has been written.
@@ -73,7 +74,7 @@ def write_future(backend: BackendDriver) -> None:
         writer = Hooked(
             backend.writer(at), write_data=holding(backend, verb, resolved, at_completion)
         )
-        error = backend.try_save(state, None, writer, planner=HookedSavePlanner(resolve))
+        error = backend.try_save(state, None, writer, planner=backend.save_planner(resolve))
         for seen, waiting in at_completion:
             missed = sorted(set(state) - seen)
             require(not missed, f"The future completed before the writer had asked for {missed}.")
@@ -92,6 +93,8 @@ def write_future(backend: BackendDriver) -> None:
     basis=Basis.DOCUMENTED,
     likely="Reads go on in the background, or `commit_tensor` is never called. Complete the future"
     " after the last `commit_tensor`.",
+    only_if=lambda adapter: not adapter.load,
+    reading=True,
 )
 def read_future(backend: BackendDriver) -> None:
     """The future from `read_data` completes only when every item has been delivered."""
@@ -108,7 +111,7 @@ def read_future(backend: BackendDriver) -> None:
     reader = Hooked(
         backend.reader(at), read_data=holding(backend, "item", delivered, at_completion)
     )
-    backend.load(poisoned(state), None, reader, planner=HookedLoadPlanner(deliver))
+    backend.load(poisoned(state), None, reader, planner=backend.load_planner(deliver))
     missed = sorted(set(state) - at_completion[0][0])
     require(not missed, f"The future completed before {missed} were delivered.", Outcome.WRONG_DATA)
     backend.trial("held delivery")
@@ -118,6 +121,7 @@ def read_future(backend: BackendDriver) -> None:
     "protocol.read-errors-are-raised",
     likely="An exception while reading is caught, or lost on a thread. Raise it, or set it on the"
     " future.",
+    reading=True,
 )
 def read_errors_are_raised(backend: BackendDriver) -> None:
     """An error while any item is delivered makes the load raise."""
@@ -125,7 +129,7 @@ def read_errors_are_raised(backend: BackendDriver) -> None:
     backend.save(state, at)
     for key in state:
         fail = FailAt(key)
-        error = backend.try_load(poisoned(state), at, planner=HookedLoadPlanner(fail))
+        error = backend.try_load(poisoned(state), at, planner=backend.load_planner(fail))
         require(fail.fired, f"The reader never called commit_tensor for {key!r}.")
         story = f"The planner raised an error at {key!r}, and the load returned all the same."
         require(error is not None, story, Outcome.WRONG_DATA)
@@ -138,6 +142,7 @@ def read_errors_are_raised(backend: BackendDriver) -> None:
     guarantee="result-per-item",
     likely="Results are given per file, or are kept on the writer. Wrappers and the coordinator"
     " see only what the future holds.",
+    only_if=lambda adapter: not adapter.save,
 )
 def one_result_per_item(backend: BackendDriver) -> None:
     """The future from `write_data` holds a list with one WriteResult for each item of the plan."""

@@ -8,12 +8,12 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import strategies as st
 
 from conformance import compat
-from conformance.adapter import Location
+from conformance.adapter import Backend, Location, takes, takes_any_planner
 from conformance.checks.histories import Action, World, explore
 from conformance.checks.registry import check
 from conformance.drivers.async_saves import begin
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.hooks import FailAt, HookedSavePlanner
+from conformance.drivers.hooks import FailAt
 from conformance.findings import Violation, after
 from conformance.media import Feature
 from conformance.states.comparison import frozen
@@ -22,6 +22,10 @@ from conformance.states.tensors import values
 from conformance.states.training import ROUTES
 
 WAYS = ("new writer", "same writer", "async", "cached plans", "same writer, cached plans")
+
+
+def _can_cache(adapter: Backend) -> bool:
+    return compat.HAS_PLAN_CACHING and takes_any_planner(adapter)
 
 
 class Process:
@@ -46,16 +50,16 @@ class Process:
         backend, writer, options = self.backend, None, dict[str, Any]()
         expected = frozen(self.state)
         try:
-            if "same writer" in way:
+            if "same writer" in way and "writer-reuse" not in backend.limits:
                 writer = self.writer = self.writer or backend.writer(at)
                 options["checkpoint_id"] = backend.adapter.checkpoint_id(at)
             if failing is not None:
                 keys = list(self.state)
-                options["planner"] = HookedSavePlanner(FailAt(keys[failing % len(keys)]))
-            elif "cached plans" in way and compat.HAS_PLAN_CACHING:
+                options["planner"] = backend.save_planner(FailAt(keys[failing % len(keys)]))
+            elif "cached plans" in way and _can_cache(backend.adapter):
                 kind = type(f"Caching{self.plans}", (dcp.DefaultSavePlanner,), {})
                 options["planner"] = kind(enable_plan_caching=True)
-            if way == "async" and failing is None:
+            if way == "async" and failing is None and "async-saves" not in backend.limits:
                 begin(backend, self.state, at).must_succeed()
             else:
                 backend.save(self.state, at, writer, **options)
@@ -123,6 +127,8 @@ class Checkpoints(World):
     def fail_and_retry(self, item_and_way: tuple[int, str]) -> None:
         """A step fails at one item, and is saved again after more training, or is given up."""
         item, way = item_and_way
+        if not takes(self.backend.adapter, "save", "planner"):
+            return
         self.steps += 1
         at = self.folder / f"step-{self.steps}"
         if (held := self.do(lambda process: process.save(at, way, False, item))) is not None:

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch.distributed.checkpoint as dcp
-
 from conformance.adapter import Location
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
@@ -55,16 +53,18 @@ def checkpoint_id(backend: BackendDriver) -> None:
     "protocol.reuse",
     basis=Basis.DOCUMENTED,
     likely="Offsets, open files, results or cached metadata outlive `reset`.",
+    reading=True,
 )
 def reuse(backend: BackendDriver) -> None:
     """One writer and one reader serve several locations in turn."""
     states = [generation(1), generation(2), other_layout(3), generation(1)]
     places = [backend.location() for _ in states]
     ids = [backend.adapter.checkpoint_id(at) for at in places]
-    writer = backend.writer(places[0])
+    writer = None if backend.adapter.reader_only else backend.writer(places[0])
     for number, state in enumerate(states):
         with after(f"In save {number + 1} through one writer:"):
-            backend.save(state, None, writer, checkpoint_id=ids[number])
+            moved = {"checkpoint_id": ids[number]} if writer is not None else {}
+            backend.save(state, places[number], writer, **moved)
     reader = backend.reader(backend.round_trip(generation(9)))
     for turn, number in enumerate((3, 1, 0, 2, 1)):
         with after(
@@ -77,6 +77,7 @@ def reuse(backend: BackendDriver) -> None:
 @check(
     "protocol.newer-save-is-seen",
     likely="Metadata, a listing or file content is cached by path for the life of the process.",
+    reading=True,
 )
 def newer_save_is_seen(backend: BackendDriver) -> None:
     """A long-lived process sees what another process has saved since it last looked."""
@@ -102,6 +103,7 @@ def newer_save_is_seen(backend: BackendDriver) -> None:
 @check(
     "protocol.missing-checkpoint-raises",
     likely="`read_metadata` makes up empty metadata, or falls back to another location.",
+    reading=True,
 )
 def missing_checkpoint_raises(backend: BackendDriver) -> None:
     """Loading from where nothing was saved raises, even if missing keys are allowed."""
@@ -109,7 +111,7 @@ def missing_checkpoint_raises(backend: BackendDriver) -> None:
     backend.area(folder).add({"empty": Stored(kind="folder")})
     backend.save(generation(1), folder / "step-10")
     for name in ("step-1", "step-100", "empty", "no/such/parent"):
-        lenient = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        lenient = backend.load_planner(lenient=True)
         error = backend.try_load(poisoned(generation(1)), folder / name, planner=lenient)
         story = f"A load from {name!r}, which holds no checkpoint, returned without an error."
         require(error is not None, story, Outcome.WRONG_DATA)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from conformance.adapter import Location
+from conformance.adapter import Location, takes_any_planner
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.workspace import calling
@@ -56,6 +56,7 @@ class Reversing(dcp.DefaultSavePlanner):
     basis=Basis.DOCUMENTED,
     likely="The writer reads `planner.state_dict`, or keeps an earlier plan. Write the items of"
     " the plan given to `write_data`, with data from `resolve_data`.",
+    only_if=takes_any_planner,
 )
 def save_planner(backend: BackendDriver) -> None:
     """A writer stores the final plan's items, as the planner's `resolve_data` gives them."""
@@ -110,6 +111,8 @@ class Swapping(dcp.DefaultLoadPlanner):
     basis=Basis.DOCUMENTED,
     likely="Look data up by `storage_index`, fill the tensor from `resolve_tensor`, and then pass"
     " that same tensor to `commit_tensor`.",
+    only_if=takes_any_planner,
+    reading=True,
 )
 def load_planner(backend: BackendDriver) -> None:
     """A reader fills the tensor from `resolve_tensor` and then commits it, once for each item."""
@@ -178,6 +181,8 @@ def matrices() -> State:
     basis=Basis.RELIED_ON,
     likely="`storage_offsets` or `lengths` is ignored in some dimension. Narrow the stored chunk in"
     " every one.",
+    only_if=takes_any_planner,
+    reading=True,
 )
 def partial_reads(backend: BackendDriver) -> None:
     """A ReadItem gets exactly the box of the stored chunk that it names."""
@@ -189,6 +194,8 @@ def partial_reads(backend: BackendDriver) -> None:
     "protocol.chunk-read-twice",
     basis=Basis.RELIED_ON,
     likely="ReadItems are keyed by `storage_index`, or a stream can only go forward.",
+    only_if=takes_any_planner,
+    reading=True,
 )
 def chunk_read_twice(backend: BackendDriver) -> None:
     """Several ReadItems of one plan may read the same stored chunk.
@@ -213,6 +220,8 @@ class RawBytesBack(dcp.DefaultLoadPlanner):
     basis=Basis.DOCUMENTED,
     likely="The backend decodes, pads or trims BYTE_IO items, or hands over a stream that is not at"
     " its start.",
+    only_if=takes_any_planner,
+    reading=True,
 )
 def bytes_are_opaque(backend: BackendDriver) -> None:
     """`load_bytes` gets exactly the bytes that `resolve_data` gave, in whatever format."""
@@ -249,6 +258,8 @@ class Noting(dcp.DefaultSavePlanner):
     "protocol.metadata-recovered",
     basis=Basis.DOCUMENTED,
     likely="`read_metadata` rebuilds the metadata from the data, and loses part of it.",
+    only_if=takes_any_planner,
+    reading=True,
 )
 def metadata_recovered(backend: BackendDriver) -> None:
     """`read_metadata` gives each item's kind, dtype, shape and chunks as `finish` received them."""
@@ -281,6 +292,7 @@ class Annotating(dcp.DefaultSavePlanner):
     "protocol.planner-data-recovered",
     basis=Basis.DOCUMENTED,
     likely="A plan or the metadata is rebuilt without `planner_data`. Use `dataclasses.replace`.",
+    only_if=takes_any_planner,
 )
 def planner_data_recovered(backend: BackendDriver) -> None:
     """The planner's own data survives in the plans and in the metadata.
@@ -301,6 +313,7 @@ def planner_data_recovered(backend: BackendDriver) -> None:
     "protocol.empty-plans",
     basis=Basis.RELIED_ON,
     likely="The first item or result is taken for granted, or a future is never completed.",
+    reading=True,
 )
 def empty_plans(backend: BackendDriver) -> None:
     """A plan with no items is saved and loaded like any other."""
@@ -310,6 +323,6 @@ def empty_plans(backend: BackendDriver) -> None:
     at = backend.round_trip(generation(1))
     with after("The load asks for nothing that the checkpoint has."):
         target = poisoned({"other": values((2,), 0)})
-        backend.load(target, at, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        backend.load(target, at, planner=backend.load_planner(lenient=True))
         must_equal(poisoned({"other": values((2,), 0)}), target)
     backend.trial("empty load")

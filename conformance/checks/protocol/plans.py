@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import WriteItemType
 
 from conformance import compat
+from conformance.adapter import takes_any_planner
 from conformance.checks.examples import for_all
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
@@ -31,6 +32,7 @@ _PATIENCE_SECONDS = 0.5  # a backend may make one load wait for another
     basis=Basis.RELIED_ON,
     likely="A location or a save's own id travels in the plan's `storage_data`. With plan caching,"
     " `write_data` gets the plan of an earlier save, and `finish` the same metadata object.",
+    only_if=takes_any_planner,
 )
 def planner_options(backend: BackendDriver) -> None:
     """Saves hold their own state under each option of the default planner, plan caching included.
@@ -98,6 +100,8 @@ class Chunking(dcp.DefaultSavePlanner):
     basis=Basis.RELIED_ON,
     likely="A rank's items are stored by key alone, or by offsets that run together as text. Use"
     " all of `index.fqn` and `index.offset`.",
+    only_if=takes_any_planner,
+    reading=True,
 )
 def several_chunks(backend: BackendDriver) -> None:
     """A rank may write several chunks of one key, as it does for a ShardedTensor."""
@@ -133,6 +137,8 @@ class Pausing(dcp.DefaultLoadPlanner):
 @check(
     "protocol.concurrent-loads",
     likely="Readers share a buffer, an open file or metadata through their class or module.",
+    only_if=takes_any_planner,
+    reading=True,
 )
 def concurrent_loads(backend: BackendDriver) -> None:
     """Loads on several threads, each through a reader of its own, do not mix.

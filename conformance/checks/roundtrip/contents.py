@@ -37,6 +37,7 @@ def round_trips(
 @check(
     "roundtrip.tensors",
     likely="The bytes, the offsets or the lookup of an item differ between writer and reader.",
+    reading=True,
 )
 def tensors(backend: BackendDriver) -> None:
     """Tensors of the common dtypes load exactly as they were saved."""
@@ -47,6 +48,7 @@ def tensors(backend: BackendDriver) -> None:
 @check(
     "roundtrip.dtypes",
     likely="Data passes through NumPy, Python floats or a cast. Store `tensor.view(torch.uint8)`.",
+    reading=True,
 )
 def dtypes(backend: BackendDriver) -> None:
     """Every dtype that stock torch saves keeps every valid bit pattern.
@@ -61,6 +63,7 @@ def dtypes(backend: BackendDriver) -> None:
 @check(
     "roundtrip.scalars",
     likely="An empty shape is taken for no data, or a 0-dim tensor is viewed as bytes.",
+    reading=True,
 )
 def scalars(backend: BackendDriver) -> None:
     """Tensors with no dimensions, or with one element, load exactly."""
@@ -72,6 +75,7 @@ def scalars(backend: BackendDriver) -> None:
 @check(
     "roundtrip.empty-tensors",
     likely="An item of zero bytes is dropped, or its zero length is taken for an error.",
+    reading=True,
 )
 def empty_tensors(backend: BackendDriver) -> None:
     """Tensors with no elements are saved with their shape, and do not disturb the others."""
@@ -148,6 +152,7 @@ def near_duplicates(backend: BackendDriver) -> None:
 @check(
     "roundtrip.constant-data",
     likely="Zeros or runs are left out, as if the target were zeroed, or compression has a limit.",
+    reading=True,
 )
 def constant_data(backend: BackendDriver) -> None:
     """Tensors that are all zeros, all one value, or have long runs of zeros load exactly."""
@@ -166,6 +171,7 @@ def constant_data(backend: BackendDriver) -> None:
     basis=Basis.DOCUMENTED,
     likely="BYTE_IO items are skipped or read from their current position. Store"
     " `data.getbuffer()`, and give it back through `planner.load_bytes`.",
+    reading=True,
 )
 def non_tensor_values(backend: BackendDriver) -> None:
     """Values that are not tensors load as they were saved, beside tensors or alone."""
@@ -185,6 +191,7 @@ def non_tensor_values(backend: BackendDriver) -> None:
     "roundtrip.nested-keys",
     basis=Basis.RELIED_ON,
     likely="Dots or digits in a key are given a meaning. Treat `index.fqn` as opaque.",
+    reading=True,
 )
 def nested_keys(backend: BackendDriver) -> None:
     """Nested dicts and lists of tensors load into the same places."""
@@ -203,6 +210,7 @@ def nested_keys(backend: BackendDriver) -> None:
     basis=Basis.RELIED_ON,
     likely="Keys are turned into file or object names, where they collide or are not allowed."
     " Name files by a counter or a hash.",
+    reading=True,
 )
 def odd_keys(backend: BackendDriver) -> None:
     """Any text is a key: empty, long, unicode, like a path, or nearly like another."""
@@ -225,6 +233,7 @@ def odd_keys(backend: BackendDriver) -> None:
 @check(
     "roundtrip.many-items",
     likely="A listing, a batch, a counter or a queue has a limit.",
+    reading=True,
 )
 def many_items(backend: BackendDriver) -> None:
     """A state of more than 1,000 items loads whole."""
@@ -240,6 +249,7 @@ def around(*sizes: int) -> list[str]:
 @check(
     "roundtrip.sizes",
     likely="The last or a whole chunk is lost where data is split into buffers or parts.",
+    reading=True,
 )
 def sizes(backend: BackendDriver) -> None:
     """Tensors on both sides of common buffer and part sizes load whole.

@@ -56,6 +56,7 @@ def only(*keys: str) -> tuple[str, Callable[[State], tuple[State, State]]]:
     "roundtrip.subset",
     basis=Basis.RELIED_ON,
     likely="The reader walks through what is stored instead of seeking to each item of the plan.",
+    reading=True,
 )
 def subset(backend: BackendDriver) -> None:
     """Any subset of a checkpoint loads, in any order."""
@@ -74,6 +75,7 @@ def subset(backend: BackendDriver) -> None:
     basis=Basis.RELIED_ON,
     likely="The reader fills the target's memory, or a reshaped copy. Use `target.copy_(data)`"
     " on the detached target.",
+    reading=True,
 )
 def into_views(backend: BackendDriver) -> None:
     """A load fills a view or a parameter in place, and nothing around it."""
@@ -97,6 +99,7 @@ def into_views(backend: BackendDriver) -> None:
 @check(
     "roundtrip.into-another-dtype",
     likely="Stored bytes are decoded with the target's dtype. Use the saved one, then `copy_`.",
+    reading=True,
 )
 def into_another_dtype(backend: BackendDriver) -> None:
     """A load into another dtype raises, or converts the values as `copy_` does."""
@@ -141,6 +144,7 @@ def source_unchanged(backend: BackendDriver) -> None:
     "roundtrip.resumes-training",
     likely="Part of the optimizer's or scheduler's state is lost: 0-dim steps, or plain values.",
     preload=COMPILER,
+    reading=True,
 )
 def resumes_training(backend: BackendDriver) -> None:
     """A module, an optimizer and a scheduler resume training bit for bit."""

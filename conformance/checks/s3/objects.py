@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from conformance.adapter import takes_any_planner
 from conformance.checks.protocol.locations import ODD_NAMES, save_or_keep, stay_apart
 from conformance.checks.protocol.planners import must_load_in_tiles
 from conformance.checks.registry import check
@@ -27,6 +28,7 @@ _PAGE_SIZE = 5
     "s3.multipart-sizes",
     likely="A part is under 5 MiB, the last part is dropped, or parts are put in the wrong order.",
     needs=Feature.BUCKETS,
+    reading=True,
 )
 def multipart_sizes(backend: BackendDriver) -> None:
     """Objects on both sides of the usual multipart thresholds load whole."""
@@ -40,6 +42,8 @@ def multipart_sizes(backend: BackendDriver) -> None:
     basis=Basis.RELIED_ON,
     likely="A Range header's end is inclusive, or a range is counted from the wrong start.",
     needs=Feature.BUCKETS,
+    only_if=takes_any_planner,
+    reading=True,
 )
 def ranged_reads(backend: BackendDriver) -> None:
     """Single items, and boxes inside them, load from anywhere in a large checkpoint."""
@@ -58,6 +62,7 @@ def ranged_reads(backend: BackendDriver) -> None:
     "s3.listing-pages",
     likely="Only the first page of a listing is read. Follow the continuation token.",
     needs=Feature.BUCKETS,
+    reading=True,
 )
 def listing_pages(backend: BackendDriver) -> None:
     """A checkpoint with more keys than one listing page saves, loads and is replaced whole.

@@ -93,6 +93,7 @@ def save_under_faults(backend: BackendDriver) -> None:
     likely="An error or a short body is taken for data, or for an item that need not be loaded.",
     needs=Feature.BUCKETS,
     shares="wire",
+    reading=True,
 )
 def load_under_faults(backend: BackendDriver) -> None:
     """Whichever request of a load fails, the load raises or is exact.

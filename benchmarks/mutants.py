@@ -32,7 +32,8 @@ from conformance.drivers.hooks import FailAt, before
 from conformance.errors import UsageError
 from conformance.results import Status
 from conformance.run.host import Host
-from conformance.run.runner import Runner, describe
+from conformance.run.imports import describe
+from conformance.run.runner import Runner
 from conformance.settings import Settings, TargetName
 
 _MUTANTS = 80

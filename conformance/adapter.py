@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from conformance.errors import UsageError, require_known
 
-MEDIA = ("local", "s3")
+MEDIA = ("local", "s3", "service")
 
 LIMITS = {
     "non-tensor-values": "leaves that are not tensors",
@@ -26,11 +26,13 @@ LIMITS = {
 
 @dataclass(frozen=True)
 class Location:
-    """Where one checkpoint goes: a folder, or `s3://bucket/prefix` on the suite's server."""
+    """Where one checkpoint goes: a folder, `s3://bucket/prefix`, or a name on a service."""
 
     uri: str
     endpoint_url: str | None = None
     region: str | None = None
+    host: str | None = None  # of the service
+    port: int | None = None
 
     @property
     def path(self) -> str:
@@ -59,7 +61,11 @@ class Location:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """What every kind of adapter has in common."""
+    """What every kind of adapter has in common.
+
+    With `medium="service"`, `service` is a context manager that starts the server and yields its
+    host and port, and `filesystem` gives an fsspec file system and the path of a location in it.
+    """
 
     kind: ClassVar[str]
     guarantees: ClassVar[tuple[str, ...]] = ()
@@ -69,6 +75,8 @@ class Target:
     claims: Collection[str] = frozenset()
     limits: Collection[str] = frozenset()
     known_failures: Mapping[str, str] = field(default_factory=dict)
+    service: Any = None
+    filesystem: Callable[[Location], tuple[Any, str]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -80,6 +88,11 @@ class Target:
         if not isinstance(self.known_failures, Mapping):
             raise UsageError("known_failures= must map each check id to a reason.")
         require_known("medium", [self.medium], MEDIA)
+        if (self.service or self.filesystem) and self.medium != "service":
+            raise UsageError("service= and filesystem= go only with medium='service'.")
+        if self.service and not (callable(self.service) or hasattr(self.service, "__enter__")):
+            raise UsageError("service= must be a context manager that yields (host, port).")
+        self._allow_functions("filesystem")
         require_known("claim", self.claims, self.guarantees)
         require_known("limit", self.limits, LIMITS)
 

@@ -59,7 +59,7 @@ def parser() -> argparse.ArgumentParser:
     cluster.add_argument("target", nargs="?", metavar="TARGET", help="as for run")
     shared = {"metavar": "PATH", "help": "the shared folder, or an S3 URL with a bucket"}
     for name, spec in (OPTIONS | {"root": shared}).items():
-        if name != "s3-server":
+        if name not in ("s3-server", "service"):
             cluster.add_argument(f"--{name}", **spec)
     cluster.add_argument(
         "--size", type=int, default=256, metavar="MIB", help="a rank, for throughput (default: 256)"

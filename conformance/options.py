@@ -38,6 +38,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "SERVER",
         "help": "moto (default), minio, minio-container, or http(s)://HOST/BUCKET",
     },
+    "service": {"metavar": "HOST:PORT", "help": "the server of a target on the service medium"},
     "known-failures": {"metavar": "FILE", "help": "check ids that are expected to fail"},
     "claim": _many("GUARANTEE", "a guarantee that must hold"),
     "limit": _many("LIMIT", "something that the backend refuses at save"),
@@ -93,6 +94,7 @@ def settings(get: Callable[[str], Any]) -> Settings:
         limits=tuple(get("limit") or ()),
         known_failures=read_known_failures(listed) if listed else {},
         known_failures_file=listed,
+        service=get("service"),
     )
 
 

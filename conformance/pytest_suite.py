@@ -24,6 +24,7 @@ def conformance_tests(
     timeout: float = DEFAULT_TIMEOUT,
     root: str | os.PathLike[str] | None = None,
     s3_server: str = "moto",
+    service: str | None = None,
 ) -> Callable[..., None]:
     """One pytest item for each check. Assign the result to a name that starts with `test_`.
 
@@ -41,6 +42,7 @@ def conformance_tests(
         timeout=timeout,
         root=None if root is None else os.fspath(root),
         s3_server=s3_server,
+        service=service,
         only=(only,) if isinstance(only, str) else tuple(only),
     )
     checks = describe_target(target).under(settings).selected(settings.only)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,13 @@ from conformance.errors import UsageError, require_known
 PROFILES = ("quick", "default", "thorough")
 S3_SERVERS = ("moto", "minio", "minio-container")
 DEFAULT_TIMEOUT = 30.0
+
+
+def split_address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"\[([\da-fA-F:]+)\]:(\d{1,5})|([\w.-]+):(\d{1,5})", text.strip())
+    if not found or not 0 < int(found[2] or found[4]) < 1 << 16:  # it may hold a password
+        raise UsageError("--service must be HOST:PORT, with no scheme, path or password.")
+    return found[1] or found[3], int(found[2] or found[4])
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Settings:
     limits: tuple[str, ...] = ()
     known_failures: Mapping[str, str] = field(default_factory=dict)
     known_failures_file: str | None = None
+    service: str | None = None
 
     def __post_init__(self) -> None:
         require_known("profile", [self.profile], PROFILES)
@@ -53,6 +62,8 @@ class Settings:
         if "://" not in self.s3_server:
             hint = f"Choose from {', '.join(S3_SERVERS)}, or give http(s)://HOST/BUCKET."
             require_known("S3 server", [self.s3_server], S3_SERVERS, hint)
+        if self.service is not None:
+            split_address(self.service)
         if self.root is not None and os.path.exists(self.root) and not os.path.isdir(self.root):
             raise UsageError(f"--root {self.root} is not a folder.")
 
@@ -71,6 +82,7 @@ class Settings:
             "--timeout": [f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else [],
             "--root": [self.root] if self.root else [],
             "--s3-server": [self.s3_server] if self.s3_server != "moto" else [],
+            "--service": [self.service] if self.service else [],
             "--seed": [str(self.seed)],
         }.items():
             words += [word for value in values for word in (option, value)]

@@ -2,12 +2,15 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from conformance.run.host import Host
-from conformance.run.runner import Runner, describe
+from conformance.run.imports import describe
+from conformance.run.runner import Runner
+from conformance.run.services import site_with_server
 from conformance.settings import Settings, TargetName
 
 CHECKOUT = Path(__file__).parent.parent
@@ -31,8 +34,9 @@ def run_checks(host):
         name = TargetName(target) if isinstance(target, str) else target
         settings = Settings(only=only, **options)
         description = describe(host.site, name, settings)
-        host.server(description.medium)
-        with Runner(host.site, name, settings, description) as runner:
+        with ExitStack() as stack:
+            site = site_with_server(stack, host, name, settings, description)
+            runner = stack.enter_context(Runner(site, name, settings, description))
             runner.inspect()
             if not scripts:  # trying a reproducer would run a failing check again
                 runner._reproducer = lambda result: ""

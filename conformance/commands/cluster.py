@@ -26,6 +26,8 @@ def cluster(arguments: argparse.Namespace) -> int:
     def get(name: str) -> Any:
         if name == "s3-server":
             return arguments.root if on_s3 else "moto"
+        if name == "service":
+            return None
         return None if name == "root" and on_s3 else getattr(arguments, name.replace("-", "_"))
 
     destinations = Destinations(get("json"), get("report-dir"))

@@ -172,7 +172,8 @@ class Workspace:
     def watch(self, rank: int = 0) -> None:
         """Have this process ask the injector before each of its operations."""
         if not hook.is_installed():
-            self.medium.watch(hook.install(self.medium.injector, rank, self.timeout))
+            back_off = self.medium.back_off_timeouts * self.timeout
+            self.medium.watch(hook.install(self.medium.injector, rank, back_off))
 
     def inject(
         self,

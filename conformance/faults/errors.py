@@ -15,7 +15,11 @@ def failed_requests(clean: CleanRun) -> Iterator[Series]:
     """Each read and each write fails, for good and in passing. Of repeats, the first and last."""
     medium = clean.driver.medium
     aims = (
-        aim for aim in clean.aims if aim.effect is not Effect.STEP and (aim.nth == 1 or aim.last)
+        aim
+        for aim in clean.aims
+        if aim.aim
+        and aim.effect is not Effect.STEP
+        and (aim.nth == 1 or aim.last or aim.aim.opaque)
     )
     faults = (f for aim in aims for f in (*medium.errors(aim), *medium.transient_errors(aim)))
     yield clean.inject("", "In it, {}", clean.choose("errors", faults))

@@ -25,7 +25,7 @@ from conformance.states.tensors import noise, values
 NEIGHBOURS = {"step-1": 11, "step-100": 13}  # name: generation
 LOCATION = "step-10"
 _QUICK_STEPS = ("before write_data", "before finish")
-_QUICK_ACTIONS = ("403", "503", "200-error", "truncated")
+_QUICK_ACTIONS = ("403", "503", "outage", "200-error", "truncated")
 
 
 def _at_item(item: Any) -> None:
@@ -217,12 +217,14 @@ class LargeSave(Save):
                 return fault.size == max(clean.sizes) // 2 and not self.items
             if fault.aim is None or fault.aim.effect is Effect.STEP:
                 last = not fault.kills and fault.position == self.items
-                return bool(self.items) and (last or str(fault) == "before finish")
+                finishing = str(fault) == "before finish" and bool(self.items or is_opaque)
+                return finishing or bool(self.items and last)
             usual = self._small[fault.aim.verb, fault.aim.background]
             ends = (usual + 1, counts[fault.aim.verb] - 1, counts[fault.aim.verb])
             novel = counts[fault.aim.verb] > usual and fault.position in ends[bool(self.items) :]
-            return novel and fault.aim.writes and not fault.rare
+            return (novel or fault.aim.size > 1 << 20) and fault.aim.writes and not fault.rare
 
+        is_opaque = any(each.opaque for each in clean.operations)
         counts = Counter(each.verb for each in clean.operations)
         return list(filter(is_wanted, faults))
 
@@ -248,7 +250,7 @@ class AsyncSave(LiveSave):
     def wants(self, fault: Fault) -> bool:
         """Only what hits every thread alike, since no hook shares out the work here."""
         return fault.size == 0 or (
-            fault.rank is None and fault.effect is Effect.STORES and fault.size is None
+            fault.rank is None and fault.effect is Effect.STORES and not (fault.size or fault.rare)
         )
 
     def most(self, what: str) -> int:
@@ -275,7 +277,8 @@ class Load(Save):
 
     def wants(self, fault: Fault) -> bool:
         return super().wants(fault) or (
-            fault.rank is not None and not (fault.rare and self.driver.profile == "quick")
+            (fault.rank is not None or fault.rare)
+            and not (fault.rare and self.driver.profile == "quick" and fault.action != "truncated")
         )
 
     def act(self, folder: Location, fault: Fault | None) -> Attempt:

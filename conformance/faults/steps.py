@@ -136,7 +136,7 @@ class Resume(Steps):
         return Attempt(value=resumed)
 
     def wants(self, fault: Fault) -> bool:
-        return fault.effect is Effect.READS
+        return fault.may_hit_a_read
 
     def most(self, what: str) -> int:
         return self.driver.by_profile(4, 32, ALL, remote=12)

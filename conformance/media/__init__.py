@@ -39,6 +39,7 @@ class Server:
     """What all runners of a run need to know of a medium's server, if it has one."""
 
     facts: Mapping[str, str] = field(default_factory=dict)
+    caveat: str = ""  # why no verdict can be better than partial
     keys: tuple[str | None, ...] = field(default=(), repr=False)
 
 
@@ -53,6 +54,7 @@ class Medium(ABC):
     # They see crash states without kills. The best comes first.
     recorders: ClassVar[Sequence[StateRecorder]] = ()
     kill_tier: ClassVar[str] = "SIGKILL"  # the name of kills at its operations
+    back_off_timeouts: ClassVar[int] = 4  # for how long a target may retry under a lasting error
 
     root: Location
     injector: Injector
@@ -102,7 +104,12 @@ class Medium(ABC):
     def end_check(self, at: Location) -> str:
         """Delete what a check stored. Returns a remedy if the target never used this medium."""
 
-    def enter(self) -> None:  # noqa: B027
+    def try_out(self, at: Location, action: Callable[[], object]) -> str:
+        """In a worker, run a first save under `at`. Returns a remedy if the suite cannot see it."""
+        action()
+        return ""
+
+    def enter(self, target: Callable[[], Target]) -> None:  # noqa: B027
         """Prepare a fork server, before it imports the target."""
 
     def watch(self, hook: Hook) -> None:  # noqa: B027

@@ -58,8 +58,8 @@ class Hook:
 _installed: list[Hook] = []
 
 
-def install(injector: Injector, rank: int, timeout: float) -> Hook:
-    forget_pauses = patches.shorten_back_off(injector.is_failing, most=4 * timeout)
+def install(injector: Injector, rank: int, back_off: float) -> Hook:
+    forget_pauses = patches.shorten_back_off(injector.is_failing, most=back_off)
     _installed[:] = [Hook(injector, rank, forget_pauses)]
     return current()
 

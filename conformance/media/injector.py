@@ -107,7 +107,7 @@ class Injector:
                 self._victim = operation
             elif fault.kills and fault.size is None and not self._kills_one_rank():
                 return KILL  # a dead job does nothing more
-            elif not fault.lasting or str(operation) != str(self._victim):
+            elif not (fault.lasting and self._is_like_victim(operation)):
                 return ""
             if (action := self._fire(fault, operation)) != PAUSE:
                 return action
@@ -127,6 +127,10 @@ class Injector:
     def _fire(self, fault: Fault, operation: Operation) -> str:
         self._fired = True
         return fault.action
+
+    def _is_like_victim(self, operation: Operation) -> bool:
+        both_opaque = operation.opaque and self._victim and self._victim.opaque
+        return bool(both_opaque) or str(operation) == str(self._victim)
 
     def _kills_one_rank(self) -> bool:
         return len(self._pids) > 1 and bool(self._victim and self._victim.effect is Effect.STEP)

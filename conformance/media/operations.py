@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 INJECTED = "injected by dcp-conformance"
@@ -27,6 +27,9 @@ class Operation:
     pid: int = 0
     background: bool = True  # not known to be on the thread that called the target
     in_child: bool = False
+    opaque: bool = False  # a relay cannot tell what it is for, and takes it to store
+    size: int = field(default=0, compare=False)  # of such a request
+    answered: bool = field(default=True, compare=False)
 
     @property
     def writes(self) -> bool:
@@ -62,6 +65,10 @@ class Fault:
         return self.aim.effect if self.aim and self.size is None else Effect.STORES
 
     @property
+    def may_hit_a_read(self) -> bool:
+        return self.effect is Effect.READS or bool(self.aim and self.aim.opaque)
+
+    @property
     def kills(self) -> bool:
         return self.action.startswith(KILL)
 
@@ -89,6 +96,9 @@ class Fault:
         yield self
         if self.aim and self.by_name and self.aim.effect is not Effect.STEP:
             yield self.by_position()
+        if self.aim and self.aim.opaque and self.certain:  # a pool may need fewer connections
+            fewer = {self.position - 1, self.position * 3 // 4, self.position // 2} - {0}
+            yield from (replace(self, by_name=False, nth=n) for n in sorted(fewer, reverse=True))
         if self.size is not None and self.certain:
             yield from (replace(self, aim=None, size=self.size * n // 8) for n in (7, 4))
 

@@ -22,7 +22,7 @@ _SKEW_SECONDS = 300
 
 
 def shorten_back_off(is_failing: Callable[[], bool], most: float) -> Callable[[], None]:
-    """Cut pauses to a fiftieth while an injected error is being retried, to keep a run short.
+    """Cut pauses short while an injected error is being retried, to keep a run short.
 
     The number of attempts stays. Beyond `most` seconds they are real, so that waiting for minutes
     is still a hang. Returns a function that starts that count anew.
@@ -33,7 +33,7 @@ def shorten_back_off(is_failing: Callable[[], bool], most: float) -> Callable[[]
         if seconds <= _SHORT_SECONDS or sum(asked) + seconds > most or not is_failing():
             return seconds
         asked.append(seconds)
-        return max(_SHORT_SECONDS, seconds / 50)
+        return max(_SHORT_SECONDS, seconds / 500)
 
     async def shorter(delay: float, result: Any = None) -> Any:
         return await async_sleep(shortened(delay), result)
@@ -88,6 +88,13 @@ def spare_dtensors_the_compiler() -> None:
     for name in ("__new__", "__init__", "__torch_dispatch__"):
         if (plain := getattr(getattr(DTensor, name), "__wrapped__", None)) is not None:
             patch.object(plain, "__dynamo_disable", plain, create=True).start()
+
+
+def stand_in_for_cuda() -> None:
+    """Megatron's writer waits for the GPU and names its device, even if all tensors are on CPU."""
+    answers = {"synchronize": None, "set_device": None, "current_device": "cpu", "device_count": 1}
+    for name, answer in answers.items():
+        patch(f"torch.cuda.{name}", lambda *_, answer=answer: answer).start()
 
 
 def let_errors_cross_ranks() -> None:

@@ -41,6 +41,7 @@ class Terminal:
     def opening(self, target: str, environment: Mapping[str, str], profile: str, seed: int) -> None:
         facts = [f"{key} {environment[key]}" for key in ("torch", "python") if key in environment]
         facts += [environment["s3_server"]] if "s3_server" in environment else []
+        facts += [f"a service under {environment['prefix']}/"] if "prefix" in environment else []
         self._say(f"Checking {target}: {', '.join(facts)}, {profile} profile, seed {seed}", "bold")
         if profile == "thorough":
             self._say(_THOROUGH_NEEDS)

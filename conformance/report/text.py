@@ -75,6 +75,8 @@ def conclusion(report: Report) -> str:
         lines.append(
             labelled("Left out", f"{count} that the adapter or the {medium} medium rules out")
         )
+    if left := report.environment.get("left_behind"):
+        lines.append(labelled("Stays", f"What the run stored is still there, under {left}"))
     if report.measurements:
         rates = (f"{name}: {rate:.0f}" for name, rate in report.measurements.items())
         lines.append(labelled("Speed", ", ".join(rates)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from conformance.adapter import LIMITS
 from conformance.errors import UsageError, require_known
+from conformance.media import Feature
 from conformance.results import CheckInfo
 from conformance.settings import Settings
 
@@ -25,6 +26,8 @@ class Description:
     left_out: tuple[str, ...]  # those that the medium or the adapter rules out
     all_ids: tuple[str, ...]
     environment: Mapping[str, str]
+    features: Feature
+    starts_service: bool
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
 
     def under(self, settings: Settings) -> "Description":
@@ -33,6 +36,10 @@ class Description:
         require_known("claim", settings.claims, self.guarantees)
         require_known("limit", settings.limits, LIMITS)
         require_known("check id among the known failures:", known, self.all_ids, _SEE_LIST)
+        if settings.service and self.medium != "service":
+            raise UsageError(
+                f"--service needs the service medium, and {self.name} is {self.medium}."
+            )
         return replace(
             self,
             claims=tuple(sorted({*self.claims, *settings.claims})),

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import platform
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import metadata
 
@@ -12,7 +13,7 @@ import psutil
 import torch
 import torch.distributed.checkpoint as dcp
 
-from conformance import masking, scratch, targets
+from conformance import findings, masking, scratch, targets
 from conformance.adapter import Backend, Target
 from conformance.checks import catalogue
 from conformance.checks.examples import warm_up_hypothesis
@@ -22,7 +23,7 @@ from conformance.drivers.provenance import Inspection, file_of, note_imports
 from conformance.drivers.storage import StorageDriver
 from conformance.drivers.workspace import Workspace, current_target, rebuild_target_with
 from conformance.errors import UsageError
-from conformance.media import Medium
+from conformance.media import Medium, medium_named
 from conformance.process import channel, forkserver, linux, patches, threads
 from conformance.process.workers import Serving
 from conformance.results import CheckResult
@@ -36,6 +37,8 @@ from conformance.states.tensors import reduced
 from conformance.targets.importing import module_of
 
 _IMPORT_SECONDS = 180
+_SERVICE_SECONDS = 600  # an image may have to be pulled
+_service = ExitStack()
 _WARM_UPS = 10  # Python rewrites code that has run this often, which each fork would do anew
 _DRIVERS: dict[str, type[BackendDriver | ManagerDriver]] = {
     "backend": BackendDriver,
@@ -92,6 +95,8 @@ def describe_target(target: Target) -> Description:
             i for i, c in catalogue().items() if c.is_for(target) and not c.applies_to(target)
         ),
         all_ids=tuple(catalogue()),
+        features=medium_named(target.medium).features_for(target),
+        starts_service=target.service is not None,
         environment={
             "torch": str(torch.__version__).partition("+")[0],
             "python": platform.python_version(),
@@ -124,7 +129,7 @@ def serve(
     gc.disable()
     sandbox.enter()
     rebuild_target_with(lambda: _load(name, timeout))
-    medium.enter()
+    medium.enter(current_target)
     if host:
         patches.pretend_another_host()
         patches.mount_apart(sandbox.variables["TMPDIR"])
@@ -152,8 +157,35 @@ def inspect(workspace: Workspace) -> Inspection | UsageError:
         return error
 
 
-def touch_storage(workspace: Workspace) -> None:
-    _driver(workspace).touch_storage()
+def touch_storage(workspace: Workspace) -> str:
+    return workspace.medium.try_out(workspace.root, _driver(workspace).touch_storage)
+
+
+def clear_storage(workspace: Workspace) -> bool:
+    workspace.area(workspace.medium.root).restore({})
+    return True
+
+
+def start_service(
+    name: TargetName, sandbox: Sandbox, timeout: float
+) -> tuple[str, int] | Exception:
+    """It runs until `stop_service`, or until this worker is killed with its children."""
+    sandbox.enter()
+    service = _load(name, timeout).service
+    channel.doing("starting the service", slack=max(1, _SERVICE_SECONDS / timeout))
+    try:
+        # What @contextmanager makes of a generator can be called too, but as a decorator.
+        host, port = _service.enter_context(service if hasattr(service, "__enter__") else service())
+        return str(host), int(port)
+    except Exception as error:
+        return UsageError(
+            f"service= must yield (host, port), and raised {findings.describe(error)}"
+        )
+
+
+def stop_service() -> None:
+    channel.doing("stopping the service")
+    _service.close()
 
 
 def run_check(workspace: Workspace, check_id: str) -> None:

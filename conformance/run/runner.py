@@ -1,8 +1,6 @@
 """One process's means to run one target's checks, one at a time."""
 
 import os
-import pkgutil
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -10,13 +8,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-import psutil
-
 from conformance import scratch
 from conformance.drivers.provenance import Inspection
 from conformance.drivers.workspace import Workspace
-from conformance.errors import HarnessError, UsageError
-from conformance.findings import Broken, Finding, Violation
+from conformance.errors import UsageError
+from conformance.findings import Broken, Violation
 from conformance.masking import masked, remember
 from conformance.media import Feature, Server, medium_named
 from conformance.process.workers import Pool, Worker
@@ -25,84 +21,20 @@ from conformance.run import machine
 from conformance.run.description import Description
 from conformance.run.grading import Evidence, fail_alike, grade, may_be_upstream
 from conformance.run.host import Site
+from conformance.run.imports import (
+    ask_preloader,
+    describe,
+    inside,
+    new_folder,
+    new_sandbox,
+    preloader,
+)
 from conformance.run.reproducers import replay_script
-from conformance.run.sandbox import Sandbox
 from conformance.settings import Settings, TargetName
 
 _HANGS_AT_FULL_TIMEOUT = 2  # by then the verdict is settled, and waiting less cannot change it
 _SHORT_TIMEOUT = 5.0
 _CONTROL = TargetName("reference")
-
-
-def _inside(function: str, *arguments: Any) -> Any:
-    """Named, not imported, so that the calling process never loads torch."""
-    return pkgutil.resolve_name(f"conformance.run.inside:{function}")(*arguments)
-
-
-def _preloader(site: Site, settings: Settings, host: int = 0) -> Pool:
-    memory = (12 if settings.profile == "thorough" else 4) << 30
-    return Pool(
-        site.preloader(host), settings.timeout, min(memory, psutil.virtual_memory().total * 3 // 4)
-    )
-
-
-def _ask_preloader(
-    stack: ExitStack,
-    site: Site,
-    settings: Settings,
-    name: TargetName,
-    job: "partial[Any]",
-    host: int = 0,
-) -> Any:
-    """Run a job that imports the target, with this process's module path."""
-    path = [os.path.abspath(entry) for entry in sys.path]
-    # A short --timeout is meant for saves and loads, not for importing a large package.
-    pool = replace(_preloader(site, settings, host), timeout=max(settings.timeout, 15))
-    try:
-        answer = stack.enter_context(Worker(pool)).run(partial(_with_path, path, job)).result()
-    except Violation as violation:
-        if lack := machine.shortage([site.home], " ".join([str(violation), *violation.details])):
-            raise HarnessError(lack) from None
-        story = "\n".join([f"Cannot import {name}. {violation}", *violation.details])
-        raise UsageError(story) from None
-    except Finding as finding:
-        log = site.log.read_text(errors="replace")[-2000:] if site.log.exists() else ""
-        story = f"{finding}\n{log}".strip()
-        raise HarnessError(machine.shortage([site.home], story) or story) from None
-    if isinstance(answer, UsageError):
-        if lack := machine.shortage([site.home], str(answer)):
-            raise HarnessError(lack)
-        raise answer
-    return answer
-
-
-def _with_path(path: list[str], job: "partial[Any]") -> Any:
-    sys.path[:] = path
-    return job()
-
-
-def describe(site: Site, name: TargetName, settings: Settings) -> Description:
-    with ExitStack() as stack:
-        sandbox = _sandbox(stack, site, name)
-        job = partial(_inside, "describe", name, sandbox, max(settings.timeout, 15))
-        found: Description = _ask_preloader(stack, site, settings, name, job)
-    remember(found.secrets)
-    return found.under(settings)
-
-
-def _new_folder(stack: ExitStack, parent: str) -> str:
-    os.mkdir(folder := os.path.join(parent, os.urandom(4).hex()))
-    stack.callback(scratch.remove, folder)
-    return folder
-
-
-def _sandbox(stack: ExitStack, site: Site, name: TargetName) -> Sandbox:
-    try:
-        short = os.path.join(_new_folder(stack, site.sockets), "t")
-        return Sandbox.make(_new_folder(stack, site.home), name.folder, short)
-    except OSError as error:
-        lack = machine.shortage([site.home], str(error))
-        raise HarnessError(lack or f"Cannot write to the scratch folder: {error}") from None
 
 
 class Runner(ExitStack):
@@ -127,17 +59,34 @@ class Runner(ExitStack):
             folder.hold()
         with ExitStack() as undo:
             undo.push(self)
-            self._home = _new_folder(self, site.home)
-            self._sockets = _new_folder(self, site.sockets)
-            self._sandboxes = [_sandbox(self, site, name) for _ in range(2)]
+            self._home = new_folder(self, site.home)
+            self._sockets = new_folder(self, site.sockets)
+            self._sandboxes = [new_sandbox(self, site, name) for _ in range(2)]
             self._medium = medium_named(description.medium).open(
                 site.servers[description.medium],
-                area or _new_folder(self, site.root),
+                area or new_folder(self, site.root),
                 os.path.join(self._sockets, "medium"),
                 self,
             )
             self._server(0, "")
             undo.pop_all()
+        self._cleared = 0  # how many workers had run by then
+
+    def __exit__(self, *details: Any) -> Any:
+        try:
+            self.clear()
+        finally:
+            super().__exit__(*details)
+
+    def clear(self) -> bool:
+        """Delete what only the adapter can reach. False if something stays."""
+        if self._runs and Feature.SNAPSHOTS not in self._medium.features:
+            if Feature.FILES not in self._medium.features:
+                return False
+            if self._cleared < self._runs and self._in_worker("clear_storage").value:
+                self._cleared = self._runs
+            return self._cleared == self._runs
+        return True
 
     def run(self, check: CheckInfo) -> CheckResult:
         started = time.monotonic()
@@ -220,7 +169,7 @@ class Runner(ExitStack):
         return replay_script(result, self.name, replace(self.settings, known_failures_file=None))
 
     def _in_worker(self, function: str, *arguments: Any, preload: str = "") -> Evidence:
-        return self.in_worker(lambda workspace: _inside(function, workspace, *arguments), preload)
+        return self.in_worker(lambda workspace: inside(function, workspace, *arguments), preload)
 
     def in_worker(
         self, job: Callable[[Workspace], Any], preload: str = "", memory: int = 0
@@ -258,10 +207,12 @@ class Runner(ExitStack):
         if Feature.REMOTE not in self._medium.features:
             return ""
         evidence = self._in_worker("touch_storage")
-        if not evidence.unused or isinstance(evidence.finding, Broken):
+        if isinstance(evidence.finding, Broken):
+            return str(evidence.finding)
+        if not (unused := evidence.unused or evidence.value):
             return ""
         ended = f" Its save ended so: {evidence.finding}" if evidence.finding else ""
-        return f"{self.description.name} {evidence.unused}{ended}"
+        return f"{self.description.name} {unused}{ended}"
 
     @cached_property
     def _control(self) -> "Runner":
@@ -276,12 +227,12 @@ class Runner(ExitStack):
             address = os.path.join(self._sockets, f"fork{len(self._servers)}")
             where = (address, self._sandboxes[host], self._medium, host)
             timeout = max(self.settings.timeout, 15)
-            job = partial(_inside, "serve", self.name, *where, preload, self._early, timeout)
-            threaded = _ask_preloader(self, self.site, self.settings, self.name, job, host)
+            job = partial(inside, "serve", self.name, *where, preload, self._early, timeout)
+            threaded = ask_preloader(self, self.site, self.settings, self.name, job, host)
             if threaded is None:
                 self._early = False
                 return self._server(host, preload)
             self._in_doubt |= threaded and not (preload or host)
             self._sandboxes[host] = self._sandboxes[host].after_import()
-            self._servers[key] = replace(_preloader(self.site, self.settings), address=address)
+            self._servers[key] = replace(preloader(self.site, self.settings), address=address)
         return self._servers[key]

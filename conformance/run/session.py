@@ -13,7 +13,9 @@ from conformance.process.remote import Remote, serve
 from conformance.results import CheckResult, Report
 from conformance.run.description import Description
 from conformance.run.host import Host, Site
-from conformance.run.runner import Runner, describe
+from conformance.run.imports import describe
+from conformance.run.runner import Runner
+from conformance.run.services import site_with_server
 from conformance.run.summary import summarise
 from conformance.settings import Settings, TargetName
 
@@ -79,14 +81,17 @@ class Session(ExitStack):
     def _prepare(self) -> None:
         self.description = describe(self._host.site, self.name, self.settings)
         self.checks = self.description.selected(self.settings.only)
-        self.environment |= self._host.server(self.description.medium).facts
-        site = self._host.site
+        site = site_with_server(self, self._host, self.name, self.settings, self.description)
+        self._server = site.servers[self.description.medium]
+        self.environment |= self._server.facts
         self.runner = self.enter_context(Runner(site, self.name, self.settings, self.description))
         self.environment |= self.runner.inspect()
         told = replace(self.description, secrets=known())
         self.briefing = Briefing(site, self.name, self.settings, told)
 
     def report(self, results: Sequence[CheckResult], interrupted: str = "") -> Report:
+        if "prefix" in self.environment and not self.runner.clear():
+            self.environment["left_behind"] = f"{self.environment['prefix']}/"
         return summarise(
             self.description,
             self.settings,
@@ -95,4 +100,5 @@ class Session(ExitStack):
             command=self.settings.command(self.name),
             seconds=time.monotonic() - self._started,
             interrupted=interrupted,
+            restriction=self._server.caveat,
         )

@@ -90,7 +90,7 @@ def failed_save_commits_nothing(backend: BackendDriver) -> None:
     "crash.failed-read-is-reported",
     likely="An error is taken for a file that is absent, so an item is skipped or an older save is"
     " read. Catch only FileNotFoundError.",
-    needs=Feature.FOLDERS,
+    unless=Feature.BUCKETS,
     reading=True,
 )
 def failed_read_is_reported(backend: BackendDriver) -> None:

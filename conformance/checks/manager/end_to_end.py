@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from conformance.adapter import Location, Manager
+from conformance.adapter import Location, Manager, takes_any_planner
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import stepped

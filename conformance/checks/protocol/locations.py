@@ -213,7 +213,7 @@ ODD_NAMES = (
 @check(
     "protocol.odd-locations",
     likely="The location is treated as a glob, a URL or a shell word.",
-    needs=Feature.FOLDERS,
+    unless=Feature.BUCKETS,
 )
 def odd_locations(backend: BackendDriver) -> None:
     """An awkward location is refused at save or works, and never collides with another.

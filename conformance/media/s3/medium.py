@@ -58,7 +58,7 @@ class S3(Medium):
         root = Location(uri, f"http://127.0.0.1:{proxy.server_port}", endpoint.REGION)
         return cls(root, remote.injector, remote)
 
-    def enter(self) -> None:
+    def enter(self, target: object) -> None:
         import boto3
 
         os.environ["AWS_ENDPOINT_URL"] = str(self.root.endpoint_url)

@@ -21,7 +21,8 @@ from conformance.results import CheckInfo, CheckResult, Outcome
 from conformance.run.cluster import jobs
 from conformance.run.grading import Evidence
 from conformance.run.host import Host
-from conformance.run.runner import Runner, describe
+from conformance.run.imports import describe
+from conformance.run.runner import Runner
 from conformance.settings import Settings, TargetName
 
 T = TypeVar("T")
@@ -60,7 +61,10 @@ class Rank(ExitStack):
         host = self.enter_context(together(lambda: Host(self._settings)))
         self.description = together(lambda: describe(host.site, self._name, self._settings))
         on_s3 = "://" in self._settings.s3_server
-        if self.description.kind != "backend" or on_s3 != (self.description.medium == "s3"):
+        if (self.description.kind, self.description.medium) != (
+            "backend",
+            "s3" if on_s3 else "local",
+        ):
             raise UsageError(
                 f"{self.description.name} is a {self.description.medium} {self.description.kind}."
                 " `cluster` takes a local backend with a folder as --root, or an S3 one with a URL."

@@ -1,0 +1,101 @@
+"""Import a target in a fork of the preloader, and learn what it is."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import psutil
+
+from conformance import scratch
+from conformance.errors import HarnessError, UsageError
+from conformance.findings import Finding, Violation
+from conformance.masking import remember
+from conformance.process.workers import Pool, Worker
+from conformance.run import machine
+from conformance.run.description import Description
+from conformance.run.host import Site
+from conformance.run.sandbox import Sandbox
+from conformance.settings import Settings, TargetName
+
+
+def inside(function: str, *arguments: Any) -> Any:
+    """Named, not imported, so that the calling process never loads torch."""
+    return pkgutil.resolve_name(f"conformance.run.inside:{function}")(*arguments)
+
+
+def preloader(site: Site, settings: Settings, host: int = 0) -> Pool:
+    memory = (12 if settings.profile == "thorough" else 4) << 30
+    return Pool(
+        site.preloader(host), settings.timeout, min(memory, psutil.virtual_memory().total * 3 // 4)
+    )
+
+
+def ask_preloader(
+    stack: ExitStack,
+    site: Site,
+    settings: Settings,
+    name: TargetName,
+    job: "partial[Any]",
+    host: int = 0,
+    last: Callable[[], object] | None = None,
+) -> Any:
+    """Run a job that imports the target, with this process's module path.
+
+    Its worker lives until the stack closes, and then runs `last`.
+    """
+    path = [os.path.abspath(entry) for entry in sys.path]
+    # A short --timeout is meant for saves and loads, not for importing a large package.
+    pool = replace(preloader(site, settings, host), timeout=max(settings.timeout, 15))
+    try:
+        worker = stack.enter_context(Worker(pool))
+        answer = worker.run(partial(_with_path, path, job)).result()
+    except Violation as violation:
+        if lack := machine.shortage([site.home], " ".join([str(violation), *violation.details])):
+            raise HarnessError(lack) from None
+        story = "\n".join([f"Cannot import {name}. {violation}", *violation.details])
+        raise UsageError(story) from None
+    except Finding as finding:
+        log = site.log.read_text(errors="replace")[-2000:] if site.log.exists() else ""
+        story = f"{finding}\n{log}".strip()
+        raise HarnessError(machine.shortage([site.home], story) or story) from None
+    if isinstance(answer, UsageError):
+        if lack := machine.shortage([site.home], str(answer)):
+            raise HarnessError(lack)
+        raise answer
+    if last:
+        stack.callback(worker.run, last)
+    return answer
+
+
+def _with_path(path: list[str], job: "partial[Any]") -> Any:
+    sys.path[:] = path
+    return job()
+
+
+def describe(site: Site, name: TargetName, settings: Settings) -> Description:
+    with ExitStack() as stack:
+        sandbox = new_sandbox(stack, site, name)
+        job = partial(inside, "describe", name, sandbox, max(settings.timeout, 15))
+        found: Description = ask_preloader(stack, site, settings, name, job)
+    remember(found.secrets)
+    return found.under(settings)
+
+
+def new_folder(stack: ExitStack, parent: str) -> str:
+    os.mkdir(folder := os.path.join(parent, os.urandom(4).hex()))
+    stack.callback(scratch.remove, folder)
+    return folder
+
+
+def new_sandbox(stack: ExitStack, site: Site, name: TargetName) -> Sandbox:
+    try:
+        short = os.path.join(new_folder(stack, site.sockets), "t")
+        return Sandbox.make(new_folder(stack, site.home), name.folder, short)
+    except OSError as error:
+        lack = machine.shortage([site.home], str(error))
+        raise HarnessError(lack or f"Cannot write to the scratch folder: {error}") from None

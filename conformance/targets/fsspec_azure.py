@@ -1,0 +1,48 @@
+"""torch's FsspecWriter and FsspecReader on Azure Blob Storage: adlfs, on Azurite."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import adlfs
+from azure.storage.blob import BlobServiceClient
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+
+from conformance.adapter import Backend, Location
+from conformance.targets.programs import HOST, listening
+
+CONTAINER = "dcp-conformance"
+_ACCOUNT, _KEY = "dcpconformance", "ZGNwLWNvbmZvcm1hbmNl"
+
+
+@contextmanager
+def azurite() -> Iterator[tuple[str, int]]:
+    if not shutil.which("azurite-blob"):
+        raise FileNotFoundError("azurite-blob is not on PATH. `npm install -g azurite` has it.")
+    words = ["env", f"AZURITE_ACCOUNTS={_ACCOUNT}:{_KEY}", "azurite-blob", "--blobHost", HOST]
+    words += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+    with listening(lambda port: [*words, "--blobPort", str(port)]) as (host, port):
+        direct = options(Location("", host=host, port=port))["connection_string"]
+        BlobServiceClient.from_connection_string(direct).create_container(CONTAINER)
+        yield host, port
+
+
+def options(at: Location) -> dict[str, Any]:
+    account = f"DefaultEndpointsProtocol=http;AccountName={_ACCOUNT};AccountKey={_KEY}"
+    return {"connection_string": f"{account};BlobEndpoint=http://{at.host}:{at.port}/{_ACCOUNT};"}
+
+
+def url(at: Location) -> str:
+    return f"abfs://{CONTAINER}/{at.uri}"
+
+
+backend = Backend(
+    name="fsspec-azure",
+    medium="service",
+    service=azurite,
+    writer=lambda at: FsspecWriter(url(at), sync_files=False, **options(at)),
+    reader=lambda at: FsspecReader(url(at), **options(at)),
+    checkpoint_id=url,
+    filesystem=lambda at: (adlfs.AzureBlobFileSystem(**options(at)), url(at)),
+)

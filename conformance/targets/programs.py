@@ -1,0 +1,31 @@
+"""Start a server program on loopback, for an adapter's `service=`."""
+
+import socket
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from conformance.process.gates import eventually
+
+HOST = "127.0.0.1"
+_READY_SECONDS = 120
+
+
+@contextmanager
+def listening(command: Callable[[int], list[str]]) -> Iterator[tuple[str, int]]:
+    """`command` gets a free port."""
+    with socket.create_server((HOST, 0)) as free:
+        port = free.getsockname()[1]
+
+    def answers() -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, port)) == 0
+
+    with subprocess.Popen(command(port), stdin=subprocess.DEVNULL) as server:
+        try:
+            eventually(lambda: server.poll() is not None or answers(), _READY_SECONDS)
+            if not answers():
+                raise RuntimeError(f"{command(port)[0]} did not start to listen")
+            yield HOST, port
+        finally:
+            server.kill()

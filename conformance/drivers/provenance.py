@@ -59,7 +59,7 @@ def inspected(**roles: object) -> Inspection:
             releases = dict(_releases(providers.get(package, []), files[0]))
         if not releases and (version := getattr(sys.modules.get(package), "__version__", None)):
             releases = {package: f"{version} (not installed)"}
-        found |= releases
+        found |= {name: release for name, release in releases.items() if name != "torch"}
     return Inspection(found, frozenset(secrets_in("", roles, depth=3)))
 
 

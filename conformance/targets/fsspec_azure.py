@@ -1,5 +1,6 @@
 """torch's FsspecWriter and FsspecReader on Azure Blob Storage: adlfs, on Azurite."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from azure.storage.blob import BlobServiceClient
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from conformance.adapter import Backend, Location
-from conformance.targets.programs import HOST, listening
+from conformance.targets.programs import HOST, listening, relay
 
 CONTAINER = "dcp-conformance"
 _ACCOUNT, _KEY = "dcpconformance", "ZGNwLWNvbmZvcm1hbmNl"
@@ -36,6 +37,9 @@ def options(at: Location) -> dict[str, Any]:
 def url(at: Location) -> str:
     return f"abfs://{CONTAINER}/{at.uri}"
 
+
+# `reset()` forgets a writer's options, so the defaults must lead to the same place.
+os.environ["AZURE_STORAGE_CONNECTION_STRING"] = options(relay())["connection_string"]
 
 backend = Backend(
     name="fsspec-azure",

@@ -1,11 +1,7 @@
 """torch's FsspecWriter and FsspecReader on Google Cloud Storage: gcsfs, on an emulator."""
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from http.server import ThreadingHTTPServer
-from threading import Thread
 from typing import Any
 
 # Before gcsfs is imported: no metadata server, no telemetry, and no gRPC beside the relay.
@@ -13,25 +9,13 @@ os.environ.update(
     NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="1", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false"
 )
 
+import fsspec
 import gcsfs
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from conformance.adapter import Backend, Location
-
-BUCKET = "dcp-conformance"
-
-
-@contextmanager
-def emulator() -> Iterator[tuple[str, int]]:
-    """With a thread for each connection: its own server would let one client block the others."""
-    from gcp_storage_emulator.handlers.buckets import create_bucket
-    from gcp_storage_emulator.server import RequestHandler
-    from gcp_storage_emulator.storage import Storage
-
-    create_bucket(BUCKET, storage := Storage(use_memory_fs=True))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(RequestHandler, storage)) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
-        yield "127.0.0.1", server.server_port
+from conformance.targets.gcs_emulator import BUCKET, emulator
+from conformance.targets.programs import relay
 
 
 def options(at: Location) -> dict[str, Any]:
@@ -41,6 +25,10 @@ def options(at: Location) -> dict[str, Any]:
 def url(at: Location) -> str:
     return f"gs://{BUCKET}/{at.uri}"
 
+
+# `reset()` forgets a writer's options, and the defaults would lead to the real service.
+fsspec.config.conf["gs"] = options(relay())
+os.environ["FSSPEC_GS"] = json.dumps(options(relay()))  # for a process that is spawned
 
 backend = Backend(
     name="fsspec-gcs",

@@ -1,14 +1,22 @@
-"""Start a server program on loopback, for an adapter's `service=`."""
+"""For adapters on the service medium: start a server program, and find the relay."""
 
+import os
 import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from conformance.adapter import Location
 from conformance.process.gates import eventually
 
 HOST = "127.0.0.1"
 _READY_SECONDS = 120
+
+
+def relay() -> Location:
+    """For a client's default settings. Where no relay runs, it leads nowhere."""
+    host, _, port = os.environ.get("DCP_SERVICE", f"{HOST}:0").rpartition(":")
+    return Location("", host=host, port=int(port))
 
 
 @contextmanager

@@ -54,6 +54,16 @@ class Bucket:
                     if upload["Key"].startswith(f"{prefix}/"):
                         self.abort(upload["Key"], upload["UploadId"])
 
+    def delete_versions(self, prefix: str) -> None:
+        """On a versioned bucket, what was deleted or replaced is still there."""
+        with suppress(self.s3.exceptions.ClientError):  # the store or the keys may have no versions
+            paginator = self.s3.get_paginator("list_object_versions")
+            for page in list(paginator.paginate(Bucket=self.name, Prefix=f"{prefix}/")):
+                found = (*page.get("Versions", ()), *page.get("DeleteMarkers", ()))
+                self._delete(
+                    [{name: each[name] for name in ("Key", "VersionId")} for each in found]
+                )
+
     def abort(self, key: str, upload_id: str) -> None:
         with suppress(self.s3.exceptions.ClientError):
             self.s3.abort_multipart_upload(Bucket=self.name, Key=key, UploadId=upload_id)
@@ -69,7 +79,9 @@ class Bucket:
         return self._seen[key, tag]
 
     def delete(self, keys: Iterable[str]) -> None:
-        objects = [{"Key": key} for key in keys]
+        self._delete([{"Key": key} for key in keys])
+
+    def _delete(self, objects: list[dict[str, str]]) -> None:
         for start in range(0, len(objects), _DELETE_BATCH):
             batch = {"Objects": objects[start : start + _DELETE_BATCH], "Quiet": True}
             self.s3.delete_objects(Bucket=self.name, Delete=batch)

@@ -1,5 +1,6 @@
 """Get an S3 server for a run. Its owner is a process that cleans up however the run ends."""
 
+import functools
 import json
 import os
 import select
@@ -12,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from conformance.errors import HarnessError, UsageError
+from conformance.masking import remember
 from conformance.media import Server
 from conformance.process import daemons
 
@@ -29,6 +31,15 @@ class Endpoint(Server):
         default=(DUMMY_KEY, DUMMY_SECRET, None), repr=False, kw_only=True
     )
     borrowed: bool = False  # the user's own store
+    renews: bool = False  # the keys are temporary, and the user's AWS settings can get new ones
+    ca_bundle: str | None = None
+
+    def current_keys(self) -> tuple[str | None, ...]:
+        if not self.renews:
+            return self.keys
+        keys = _users_session().get_credentials().get_frozen_credentials()
+        remember(filter(None, found := (keys.access_key, keys.secret_key, keys.token)))
+        return found
 
     def client(self) -> Any:
         """A client that goes straight to the server, whatever the ambient AWS settings are."""
@@ -47,9 +58,10 @@ class Endpoint(Server):
             use_fips_endpoint=False,
             use_dualstack_endpoint=False,
         )
-        key, secret, token = self.keys
-        return session.create_client(
+        key, secret, token = (None, None, None) if self.renews else self.keys
+        return (_users_session() if self.renews else session).create_client(
             "s3",
+            verify=self.ca_bundle,
             region_name=self.region,
             endpoint_url=self.url,
             aws_access_key_id=key,
@@ -57,6 +69,13 @@ class Endpoint(Server):
             aws_session_token=token,
             config=config,
         )
+
+
+@functools.cache
+def _users_session() -> Any:
+    import botocore.session
+
+    return botocore.session.Session()
 
 
 def scrubbed(environment: Mapping[str, str]) -> dict[str, str]:
@@ -111,6 +130,8 @@ def serve(server: str, home: str) -> Iterator[Endpoint]:
     env = scrubbed(os.environ)
     if "://" in server:
         env = {"AWS_EC2_METADATA_DISABLED": "true", **os.environ}
+        paths = ("AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
+        env |= {k: os.path.abspath(os.path.expanduser(env[k])) for k in paths if env.get(k)}
     answer, writable = os.pipe()
     log = Path(home, "s3.log")
     with log.open("wb") as output, open(answer, "rb") as answers:

@@ -30,7 +30,7 @@ def main(server: str, home: str, answer: int) -> None:
             )
             bucket = Bucket(endpoint)
             if endpoint.borrowed:
-                servers.require_access(endpoint)
+                stack.callback(bucket.delete_versions, endpoint.prefix)
                 stack.callback(bucket.clear, endpoint.prefix)
                 stack.callback(bucket.abort_uploads, endpoint.prefix)
             else:

@@ -53,7 +53,6 @@ def probe(bucket: Bucket, prefix: str) -> dict[str, str]:
         if not _answers(works):
             raise RuntimeError(f"it fails the probe for {behaviour}, which the checks rely on")
     lenient: dict[str, Callable[[], object]] = {
-        "accepts a second CompleteMultipartUpload": lambda: s3.complete_multipart_upload(**upload),
         "accepts an inverted range": lambda: read(**one, Range="bytes=4-2") or True,
         "accepts // in a key": lambda: s3.put_object(Bucket=name, Key=f"{prefix}/a//b"),
     }

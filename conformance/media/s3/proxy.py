@@ -5,14 +5,15 @@ import http.client
 import re
 import socket
 import struct
+from collections import defaultdict
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from conformance.findings import Broken
 from conformance.media.injector import Injector
-from conformance.media.operations import KILL, KILL_AFTER
-from conformance.media.s3 import requests, upstream
+from conformance.media.operations import INJECTED, KILL, KILL_AFTER
+from conformance.media.s3 import limits, requests, upstream
 from conformance.media.s3.bucket import Bucket
 from conformance.media.s3.endpoint import Endpoint
 from conformance.media.s3.requests import Request
@@ -38,6 +39,8 @@ class Proxy(ThreadingHTTPServer):
         self._page_size, self._asked = 0, False
         self._outage = ""  # set if the server itself stopped answering
         self._uploads: dict[str, str] = {}
+        self._parts: defaultdict[str, dict[int, int]] = defaultdict(dict)  # sizes, by upload
+        self._completed: dict[tuple[str, bytes], Message] = {}
         self._succeeded: set[object] = set()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
@@ -73,6 +76,8 @@ class Proxy(ThreadingHTTPServer):
         with self.injector.request():
             self._asked, action = True, self.injector.decide(request.as_operation())
             response = self._refusal(request)
+            if code := limits.refusal(request, message, self._parts[request.upload_id]):
+                response = response or _error(400, code, "AWS does not allow this request")
             if response is None and action not in (*_ERRORS, "reset", KILL):
                 response = self._forward(request, message)
             if response is None and action == "200-error" and request.operation == "DeleteObjects":
@@ -82,6 +87,11 @@ class Proxy(ThreadingHTTPServer):
             return _spoil(action, request, response)
 
     def _forward(self, request: Request, message: Message) -> Message:
+        # AWS answers a repeated CompleteMultipartUpload as it did the first. MinIO does not.
+        if message.method == "POST" and (
+            repeated := self._completed.get((message.target, message.body))
+        ):
+            return repeated
         paged = bool(self._page_size) and request.operation == "ListObjects"
         if paged:
             message = upstream.with_page_size(message, self._page_size)
@@ -99,6 +109,10 @@ class Proxy(ThreadingHTTPServer):
                 self._uploads[started[0]] = request.keys[0]
             elif request.operation.endswith("MultipartUpload"):
                 self._uploads.pop(request.upload_id, None)
+            if request.operation == "CompleteMultipartUpload" and b"<Error>" not in response.body:
+                self._completed[message.target, message.body] = response
+            if request.operation == "UploadPart" and request.part:
+                self._parts[request.upload_id][request.part] = len(limits.payload(message)[0])
         return response
 
     def _refusal(self, request: Request) -> Message | None:
@@ -118,10 +132,10 @@ class Proxy(ThreadingHTTPServer):
         return _error(*_ERRORS["403"]) if request.writes and not inside else None
 
 
-def _error(status: int, code: str) -> Message:
+def _error(status: int, code: str, why: str = INJECTED) -> Message:
     body = (
         f'<?xml version="1.0" encoding="UTF-8"?>\n<Error><Code>{code}</Code>'
-        "<Message>injected by dcp-conformance</Message><RequestId>0</RequestId></Error>"
+        f"<Message>{why}</Message><RequestId>0</RequestId></Error>"
     ).encode()
     headers = {"Content-Type": "application/xml", "Content-Length": str(len(body))}
     return Message(headers, body, status=status)

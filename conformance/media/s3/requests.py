@@ -15,6 +15,7 @@ class Request:
     keys: tuple[str, ...]  # several for DeleteObjects; the prefix for a listing
     writes: bool
     upload_id: str = ""
+    part: int | None = None
 
     def as_operation(self) -> Operation:
         tidies = self.operation.startswith(("Delete", "Abort", "CreateBucket"))
@@ -48,4 +49,6 @@ def parse(method: str, target: str, copies: bool, body: bytes) -> Request:
         }.get(method, "ListParts")
     else:
         operation = "CopyObject" if copies else f"{method.capitalize()}Object"
-    return Request(operation, bucket, keys, method not in ("GET", "HEAD"), upload_id)
+    number = query.get("partNumber", "")
+    part = (int(number) if number.isdecimal() else 0) if "UploadPart" in operation else None
+    return Request(operation, bucket, keys, method not in ("GET", "HEAD"), upload_id, part)

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from conformance import scratch
 from conformance.errors import UsageError
 from conformance.findings import describe
-from conformance.media.s3.endpoint import DUMMY_KEY, DUMMY_SECRET, REGION, Endpoint
+from conformance.media.s3.endpoint import DUMMY_KEY, DUMMY_SECRET, Endpoint
+from conformance.media.s3.own_store import borrow
 from conformance.process import daemons, linux
 
 MINIO_IMAGE = "quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z"
@@ -34,7 +34,7 @@ _MINIO_SETTINGS = {
 
 def start(server: str, home: str, prefix: str, stack: ExitStack) -> Endpoint:
     if "://" in server:
-        return _borrow(server, prefix)
+        return borrow(server, prefix)
     launch = {"moto": _moto, "minio": _minio, "minio-container": _minio_container}[server]
     url, version = launch(home, stack)
     return Endpoint(url, _BUCKET, prefix, facts={"s3_server": version})
@@ -122,40 +122,3 @@ def becomes_ready(url: str, alive: Callable[[], bool]) -> bool:
             return True
         time.sleep(0.05)
     return False
-
-
-def _borrow(server: str, prefix: str) -> Endpoint:
-    import boto3
-
-    url, session = urlsplit(server), boto3.Session()
-    credentials = session.get_credentials()
-    if credentials is None:
-        raise UsageError(f"No keys for {server}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-    region = os.environ.get("AWS_REGION") or session.region_name or REGION
-    if url.scheme == "s3":
-        address, path = session.client("s3", region).meta.endpoint_url, url.netloc + url.path
-    else:
-        address, path = f"{url.scheme}://{url.netloc}", url.path
-    bucket, *folders = filter(None, path.split("/"))
-    keys = credentials.get_frozen_credentials()
-    return Endpoint(
-        url=address,
-        bucket=bucket,
-        prefix="/".join([*folders, prefix]),
-        region=region,
-        keys=(keys.access_key, keys.secret_key, keys.token),
-        borrowed=True,
-        facts={"s3_server": f"{address}/{bucket}"},
-    )
-
-
-def require_access(endpoint: Endpoint) -> None:
-    from botocore.exceptions import ClientError
-
-    try:
-        endpoint.client().list_objects_v2(Bucket=endpoint.bucket, Prefix=endpoint.prefix)
-    except ClientError as error:  # only the code: the message may repeat a key
-        raise UsageError(
-            f"{endpoint.url} answered {error.response['Error']['Code']} for the bucket"
-            f" {endpoint.bucket!r}. It must exist, and your keys must read, write and list it."
-        ) from None

@@ -1,7 +1,9 @@
 """Pass a request on to the S3 server, signed anew where that is needed."""
 
+import functools
 import http.client
 import io
+import ssl
 from dataclasses import dataclass, replace
 from typing import IO
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
@@ -62,8 +64,12 @@ def forward(endpoint: Endpoint, request: Message, *, changed: bool) -> Message:
     if changed or endpoint.borrowed:
         request = _signed(endpoint, request)
     url = urlsplit(endpoint.url)
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    connection = kind(url.netloc, timeout=_SERVER_SECONDS)
+    connection = http.client.HTTPConnection(url.netloc, timeout=_SERVER_SECONDS)
+    if url.scheme == "https":
+        trusted = _trusting(endpoint.ca_bundle)
+        connection = http.client.HTTPSConnection(
+            url.netloc, timeout=_SERVER_SECONDS, context=trusted
+        )
     try:
         connection.putrequest(request.method, request.target, True, skip_accept_encoding=True)
         # These may be signed, and so are passed on although they concern only one hop.
@@ -79,11 +85,16 @@ def forward(endpoint: Endpoint, request: Message, *, changed: bool) -> Message:
         connection.close()
     body = response.body
     if endpoint.borrowed and response.status >= 300:
-        for secret in filter(None, endpoint.keys):
+        for secret in filter(None, endpoint.current_keys()):
             body = body.replace(secret.encode(), b"REDACTED")
     length = response.header("content-length") if request.method == "HEAD" else str(len(body))
     headers = {**response.without(_HOP_BY_HOP), "Content-Length": length or "0"}
     return replace(response, headers=headers, body=body)
+
+
+@functools.cache
+def _trusting(ca_bundle: str | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_bundle)
 
 
 def _signed(endpoint: Endpoint, request: Message) -> Message:
@@ -97,5 +108,5 @@ def _signed(endpoint: Endpoint, request: Message) -> Message:
     target = quote(unquote(path)) + (f"?{query}" if query else "")
     headers["Host"] = urlsplit(endpoint.url).netloc
     signed = AWSRequest(request.method, endpoint.url + target, headers, body)
-    S3SigV4Auth(Credentials(*endpoint.keys), "s3", endpoint.region).add_auth(signed)
+    S3SigV4Auth(Credentials(*endpoint.current_keys()), "s3", endpoint.region).add_auth(signed)
     return replace(request, headers=dict(signed.headers.items()), body=body, target=target)

@@ -131,7 +131,9 @@ class Rank(ExitStack):
         direct = {}
         if isinstance(endpoint := self._server, Endpoint):
             names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-            direct = {name: key for name, key in zip(names, endpoint.keys, strict=True) if key}
+            direct = {
+                name: key for name, key in zip(names, endpoint.current_keys(), strict=True) if key
+            }
             direct |= {"AWS_ENDPOINT_URL": endpoint.url}
             direct |= dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), endpoint.region)
         job = partial(jobs.throughput, seat=self._seat, mebibytes=mebibytes, direct=direct)

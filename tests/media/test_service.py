@@ -1,0 +1,110 @@
+import json
+import pickle
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from conformance import Location, UsageError
+from conformance.settings import Settings
+from tests.conftest import CHECKOUT
+from tests.correct import rpc
+
+needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server")
+needs_azurite = pytest.mark.skipif(not shutil.which("azurite-blob"), reason="needs azurite-blob")
+
+
+@pytest.fixture
+def served():
+    with rpc.server() as (host, port):
+        yield Location("", host=host, port=port)
+
+
+def test_a_server_of_the_users_is_left_as_it_was(cli, served, tmp_path):
+    rpc.Client(served).ask("put", "theirs", b"kept")
+    address = f"{served.host}:{served.port}"
+    words = ["--service", address, "--only", "protocol.overwrite", "--report-dir", "out"]
+    ran = cli("run", "tests.correct.rpc:unserved", *words)
+    assert (ran.returncode, "Stays" in ran.stdout) == (0, False), ran.stdout
+    assert list(pickle.loads(rpc.Client(served).ask("list", ""))) == ["theirs"]
+    assert "service" in json.loads((tmp_path / "out/badge.json").read_text())["message"]
+
+
+def test_without_a_filesystem_the_report_says_what_stays_and_what_was_not_tried(cli, tmp_path):
+    ran = cli("run", "tests.correct.rpc:blind", "--only", "roundtrip.subset", "--json", "out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert f"still there, under {report['environment']['prefix']}/" in ran.stdout
+    assert {"crash.missing-data-is-noticed", "crash.survives-power-loss"} <= {*report["left_out"]}
+
+
+def adapter_file(folder, served, **options):
+    """Its clients have the server's own address, where `direct` is named."""
+    fields = ", ".join(f"{name}={value}" for name, value in options.items())
+    (folder / "adapter.py").write_text(
+        "from dataclasses import replace\nfrom tests.correct.rpc import *\n"
+        f"direct = lambda build: lambda at: build(replace(at, host={served.host!r},"
+        f" port={served.port}))\nbackend = adapter('own', service=None, {fields})"
+    )
+    return f"{folder}/adapter.py:backend"
+
+
+@pytest.mark.parametrize("role", ["writer", "reader"])
+def test_going_round_the_relay_is_an_error(run_checks, served, tmp_path, role):
+    target = adapter_file(tmp_path, served, **{role: f"direct({role.title()})"})
+    address = f"{served.host}:{served.port}"
+    (result,) = run_checks(target, "roundtrip.subset", service=address).values()
+    assert (result.status, "goes round the suite's relay" in result.message) == ("error", True)
+
+
+def test_a_filesystem_that_shows_nothing_is_an_error(run_checks, served, tmp_path):
+    target = adapter_file(tmp_path, served, filesystem="lambda at: (Blobs(at), 'elsewhere')")
+    rpc.Client(served).ask("put", "elsewhere/theirs", b"kept")
+    address = f"{served.host}:{served.port}"
+    (result,) = run_checks(target, "roundtrip.subset", service=address).values()
+    assert (result.status, "shows no file" in result.message) == ("error", True)
+    assert rpc.Client(served).ask("get", "elsewhere/theirs") == b"kept"
+
+
+@pytest.mark.slow
+def test_without_an_address_kills_still_run(cli, served, tmp_path):
+    clients = {"writer": "direct(Writer)", "reader": "direct(Reader)", "filesystem": None}
+    target = adapter_file(tmp_path, served, **clients)
+    ran = cli("run", target, "--only", "crash.commit-is-last", "--profile", "quick")
+    assert "pass          crash.commit-is-last" in ran.stdout, ran.stdout
+    assert "There was no address to relay" in ran.stdout
+
+
+@pytest.mark.parametrize("text", ["", "host", "redis://h:1", "u:secret@h:1", "h:0", "h:99999"])
+def test_a_bad_address_is_wrong_usage_and_is_not_repeated(text):
+    with pytest.raises(UsageError, match=r"^--service must be HOST:PORT, with no scheme"):
+        Settings(service=text)
+
+
+def test_service_options_need_the_medium(run_checks):
+    with pytest.raises(UsageError, match="go only with medium='service'"):
+        replace(rpc.backend, medium="local")
+    with pytest.raises(UsageError, match="needs the service medium"):
+        run_checks("filesystem", service="127.0.0.1:1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(f"{CHECKOUT}/examples/redis_backend/redis_storage.py", marks=needs_redis),
+        "tests.correct.rpc",
+    ],
+    ids=["redis", "rpc"],
+)
+def test_a_correct_backend_is_conformant(cli, target):
+    ran = cli("run", f"{target}:backend", "-n", 1)
+    assert " is conformant" in ran.stdout, ran.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gcs", pytest.param("azure", marks=needs_azurite)])
+def test_the_reference_manager_survives_kills_on_an_emulator(run_checks, name):
+    pytest.importorskip("gcp_storage_emulator")
+    check = "manager.crashed-save-is-never-chosen"
+    result = run_checks(f"tests.media.emulated:{name}", check, profile="quick")[check]
+    assert (result.status, "exchanges" in result.tiers) == ("pass", True), result.message

@@ -1,0 +1,69 @@
+"""Faults of clients on the service medium."""
+
+import contextlib
+import io
+import struct
+
+import torch
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from tests.correct import rpc
+from tests.planted import plant
+
+
+class LogsAndGoesOn(rpc.Writer):
+    def ask(self, *request):
+        with contextlib.suppress(ConnectionError):
+            return super().ask(*request)
+
+
+swallowing = rpc.adapter("swallowing", LogsAndGoesOn, filesystem=None)
+plant("crash.failed-write-is-reported", "unloadable", "connections reset", "swallowing")
+
+
+class UploadsInFinish(rpc.Writer):
+    """The coordinator sends everything, and begins with the small manifest."""
+
+    def store(self, shard, payloads):
+        self.ask, self.queued = lambda *request: self.queued.append(request), []
+        yield from super().store(shard, payloads)
+        del self.ask
+        if shard.rank:
+            self.ask(*self.queued.pop())
+
+    def publish(self, manifest):
+        super().publish(manifest)
+        for request in self.queued:
+            self.ask(*request)
+
+
+early = rpc.adapter("early", UploadsInFinish)
+plant("crash.commit-is-last", "unloadable", "The metadata could be read", "early")
+
+
+class RawWriter(rpc.Writer):
+    checksums = False
+
+    def encode(self, value):
+        return value.getvalue() if isinstance(value, io.BytesIO) else value.numpy().tobytes()
+
+
+class TakesWhatComes(rpc.Reader):
+    """It reads into a buffer of the announced size, and does not count what has arrived."""
+
+    checksums = False
+
+    @staticmethod
+    def read_answer(stream):
+        stream.readinto(answer := bytearray(struct.unpack(">Q", stream.read(8))[0]))
+        return bytes(answer)
+
+    def deliver(self, item, data, planner):
+        assert item.type != LoadItemType.BYTE_IO
+        target = planner.resolve_tensor(item)
+        target.copy_(torch.frombuffer(bytearray(data), dtype=target.dtype).view(target.shape))
+        planner.commit_tensor(item, target)
+
+
+short = rpc.adapter("short", RawWriter, TakesWhatComes, filesystem=None)
+plant("crash.failed-read-is-reported", "wrong-data", "broke off halfway", "short")

@@ -42,10 +42,14 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("target", nargs="?", metavar="TARGET", help=f"{_TARGET} (default: filesystem)")
     for name, spec in OPTIONS.items():
         run.add_argument(f"--{name}", **spec)
-    run.add_argument("-x", dest="stop", action="store_true", help="stop at the first failure")
+    run.add_argument("-x", dest="stop", action="store_true", help="stop at the simplest failure")
+    run.add_argument("--debug", action="store_true", help="run one check, in this process")
+    run.add_argument("--pdb", action="store_true", help="--debug, and start pdb where it fails")
+    run.add_argument("--crash-state", metavar="DIR", help="only load what --debug has left in DIR")
     run.add_argument(
         "-n", dest="workers", default="auto", help="checks at a time (default: one a core, up to 8)"
     )
+    command("init", "init:init", "write an adapter, a tox.ini and a workflow for this project")
     command("list", "catalogue:list_all", "list the checks, guarantees, limits and targets")
     explain = command("explain", "catalogue:explain", "say what a check requires, and why")
     explain.add_argument("check", metavar="CHECK")

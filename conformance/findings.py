@@ -1,15 +1,17 @@
 """How a check says that its rule was broken, or that it could not tell."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from conformance.frames import Frame, frames_of
 from conformance.masking import shortened
 from conformance.results import Outcome
 
 _MESSAGE_LIMIT = 500
+LISTENERS: list[Callable[[str, BaseException, list[Frame]], object]] = []  # of `describe`
 
 
 class Finding(Exception):
@@ -71,21 +73,24 @@ def after(story: str) -> Iterator[None]:
         raise violation.after(story) from None
 
 
-def root_cause(error: BaseException) -> BaseException:
-    """The backend's own exception, out of the CheckpointException that carries it."""
+def root_cause(error: BaseException, stack: Any = ()) -> tuple[BaseException, Any]:
+    """The backend's own exception and its stack, out of the CheckpointException that has them."""
     failures = getattr(error, "failures", None)
     if isinstance(failures, dict) and failures:
-        return root_cause(failures[min(failures)][0])
-    return error
+        return root_cause(*failures[min(failures)])
+    return error, stack
 
 
 def describe(error: BaseException) -> str:
-    """One line for an exception."""
-    cause = root_cause(error)
+    """One line for an exception. By that line, a finding that quotes it gets its frames."""
+    cause, stack = root_cause(error)
     text = " ".join("".join(traceback.format_exception_only(type(cause), cause)).split())
-    return shortened(text, _MESSAGE_LIMIT)
+    text = shortened(text, _MESSAGE_LIMIT)
+    for listener in LISTENERS:
+        listener(text.rstrip("."), cause, frames_of(cause, stack))
+    return text
 
 
 def raised(outcome: Outcome, what: str, error: BaseException) -> Violation:
-    signature = type(root_cause(error)).__name__
+    signature = type(root_cause(error)[0]).__name__
     return Violation(outcome, f"{what} raised {describe(error).rstrip('.')}.", signature=signature)

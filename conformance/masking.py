@@ -15,7 +15,17 @@ T = TypeVar("T")
 MASK = "***"
 _SHORTEST = 4  # masking every "1" or "on" would leave nothing to read
 _MOST_ENTRIES = 200
-_OUR_WORDS = ("id", "level", "rule", "guarantee", "profile", "claims", "limits")
+_OUR_WORDS = (
+    "id",
+    "blocked_by",
+    "same_cause_as",
+    "level",
+    "rule",
+    "guarantee",
+    "profile",
+    "claims",
+    "limits",
+)
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|credential|authorization|connection.?str|key.?id$"
     r"|(token|key|cookie|signature)s?$|(^|[^a-z])(auth|bearer|creds?|pass|pat|pwd?|sas|sig)$",

@@ -15,10 +15,11 @@ import pytest
 from conformance import options
 from conformance.errors import HarnessError, UsageError
 from conformance.masking import masked
-from conformance.pytest_suite import as_parameter
+from conformance.pytest_suite import as_parameter, check_ids
 from conformance.report.files import Destinations
 from conformance.report.text import conclusion, inert
 from conformance.results import CheckInfo, CheckResult, Status
+from conformance.run.agenda import Agenda
 from conformance.run.runner import Runner
 from conformance.run.session import Briefing, Session, ask_for_briefing
 
@@ -26,6 +27,7 @@ SUITE = Path(__file__).with_name("test_suite.py")
 
 _RESULT = pytest.StashKey[CheckResult]()
 _RUNNER = pytest.StashKey[Runner]()
+_AGENDA = pytest.StashKey[Agenda]()
 _RECORDER = pytest.StashKey["Recorder"]()
 
 
@@ -164,12 +166,20 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def run_check(request: pytest.FixtureRequest, check: CheckInfo) -> CheckResult:
     config = request.config
-    if _RUNNER not in config.stash:
+    if _AGENDA not in config.stash:
         briefing = _briefing(config)
         assert briefing is not None
-        config.stash[_RUNNER] = briefing.runner()
-        config.add_cleanup(config.stash[_RUNNER].close)
-    result = request.node.stash[_RESULT] = config.stash[_RUNNER].run(check)
+        if _RUNNER not in config.stash:
+            config.stash[_RUNNER] = briefing.runner()
+            config.add_cleanup(config.stash[_RUNNER].close)
+        wanted = check_ids(request.session.items, "dcp_check")
+        config.stash[_AGENDA] = briefing.agenda(config.stash[_RUNNER], wanted)
+    # Not pytest's own -x, which stops at whichever failure a worker happens to find first.
+    if config.stash[_AGENDA].runner.settings.stop and config.stash[_AGENDA].follows_a_failure(
+        check
+    ):
+        pytest.skip("A simpler check has failed.")
+    result = request.node.stash[_RESULT] = config.stash[_AGENDA].result(check)
     return result
 
 

@@ -55,7 +55,8 @@ def conformance_tests(
         session = request.config.stash[key]
         if isinstance(session, str):
             pytest.fail(session, pytrace=False)
-        settle(session.runner.run(check))
+        ours = (item for item in request.session.items if getattr(item, "function", None) is test)
+        settle(session.briefing.agenda(session.runner, check_ids(ours, "check")).result(check))
 
     vars(test)["conformance_target"] = target
     return test
@@ -75,6 +76,12 @@ def _open(request: "pytest.FixtureRequest", settings: Settings) -> "Session | st
     except (UsageError, HarnessError) as error:
         return inert(str(error))
     return session
+
+
+def check_ids(items: Iterable[Any], parameter: str) -> set[str]:
+    """Of the items that pytest has selected. One that is not among them spares no other."""
+    specs = (item.callspec.params for item in items if hasattr(item, "callspec"))
+    return {each[parameter].id for each in specs if parameter in each}
 
 
 def as_parameter(check: "CheckInfo", *, grouped: bool) -> Any:

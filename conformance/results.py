@@ -118,6 +118,9 @@ class CheckResult:
     timelines: tuple[Timeline, ...] = ()
     replay: str = ""
     reproducer: str = ""  # a script that needs only torch and the backend
+    traceback: str = ""  # the target's own frames, as Python prints them
+    blocked_by: str | None = None  # the simpler check whose failure spared this one
+    same_cause_as: str | None = None  # the simplest check that shows what this one shows
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,7 @@ class Report:
     seconds: float = 0.0
     measurements: Mapping[str, float] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()  # checks that the medium or the adapter rules out
+    selected: int = 0  # how many checks a filter picked, if there was one
     schema: int = SCHEMA
 
     @property

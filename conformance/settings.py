@@ -52,6 +52,7 @@ class Settings:
     known_failures: Mapping[str, str] = field(default_factory=dict)
     known_failures_file: str | None = None
     service: str | None = None
+    stop: bool = False  # at the simplest check that fails
 
     def __post_init__(self) -> None:
         require_known("profile", [self.profile], PROFILES)

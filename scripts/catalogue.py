@@ -1,6 +1,5 @@
 """Write docs/checks.md from the checks themselves."""
 
-import itertools
 from pathlib import Path
 
 from conformance.checks import catalogue
@@ -17,7 +16,17 @@ feature that the installed torch lacks.
 
 def page() -> str:
     parts = [_OPENING]
-    for group, checks in itertools.groupby(catalogue().values(), lambda c: c.info.id.split(".")[0]):
+    for group in (
+        "roundtrip",
+        "protocol",
+        "distributed",
+        "crash",
+        "async",
+        "s3",
+        "manager",
+        "storage",
+    ):
+        checks = [check for name, check in catalogue().items() if name.startswith(f"{group}.")]
         parts.append(f"## {group}\n")
         for check in checks:
             info = check.info

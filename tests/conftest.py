@@ -51,11 +51,12 @@ def cli(tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
 
-    def run(*words, env=(), wait=True, prefix=()):
+    def run(*words, env=(), wait=True, prefix=(), stdin=False):
         environment = {**os.environ, "TMPDIR": str(scratch), "PYTHONPATH": str(CHECKOUT)}
-        environment.pop("GITHUB_STEP_SUMMARY", None)
+        environment = {k: v for k, v in environment.items() if not k.startswith("GITHUB_")}
         options = {"cwd": tmp_path, "env": environment | dict(env), "text": True}
         options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        options["stdin"] = subprocess.PIPE if stdin else subprocess.DEVNULL
         command = [*prefix, sys.executable, "-m", "conformance", *map(str, words)]
         if not wait:
             return subprocess.Popen(command, start_new_session=True, **options)

@@ -3,26 +3,20 @@
 import functools
 import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
-from conformance.checks.registry import REGISTERED, Check
+from conformance.checks.order import position
 
-# Simple rules come first. A module that is not named here is found too, and ends its group.
-_ORDER = """roundtrip protocol.futures protocol.planners protocol.locations protocol.plans
-protocol distributed crash.interrupted
-crash.debris crash asynchronous.snapshots asynchronous s3 manager.resume manager.background
-manager.crashes manager.retention manager.bad_days manager.training manager
-storage.files storage.folders storage.renames storage"""
+if TYPE_CHECKING:
+    from conformance.checks.registry import Check
 
 
 @functools.cache
-def catalogue() -> dict[str, Check]:
-    """Every check by id, in the order of the manual. This imports torch."""
-    order = [f"{__name__}.{name}." for name in _ORDER.split()]
+def catalogue() -> dict[str, "Check"]:
+    """Every check by id, with the simplest first. This imports torch."""
+    from conformance.checks.registry import REGISTERED
+
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
         importlib.import_module(module.name)
-
-    def position(check: Check) -> tuple[int, str]:
-        module = f"{check.function.__module__}."
-        return next((n for n, each in enumerate(order) if module.startswith(each)), 99), module
-
-    return {check.info.id: check for check in sorted(REGISTERED.values(), key=position)}
+    ids = sorted(REGISTERED, key=lambda id: position(id, REGISTERED[id].function.__module__))
+    return {id: REGISTERED[id] for id in ids}

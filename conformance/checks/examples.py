@@ -45,9 +45,11 @@ def for_all(
         finally:
             workspace.trial(shown)
 
-    for example in fixed:
+    for number, example in enumerate(fixed):
         with suppress(Violation):
             attempt(example)
+        if found and not number:
+            channel.record("failed at once", True)
     if generated is not None:
         _search(attempt, generated, workspace.seed, workspace.by_profile(*count))
     channel.record("example", "")

@@ -5,11 +5,13 @@ import os
 import re
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from conformance import options
 from conformance.errors import HarnessError, UsageError
 from conformance.report.files import Destinations
+from conformance.report.github import annotate
 from conformance.run.session import Session
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     with ExitStack() as stack:
         with destinations.explaining():
             name, settings = options.target_name(arguments.target, get), options.settings(get)
+            settings, debugging = replace(settings, stop=arguments.stop), _is_debugging(arguments)
             workers = _workers(arguments.workers, settings.only)
             session = stack.enter_context(Session(name, settings))
         # All of this happens while the fork server imports torch.
@@ -36,17 +39,27 @@ def run(arguments: argparse.Namespace) -> int:
         def announce() -> None:
             environment = {**session.description.environment, **session.environment}
             terminal.opening(session.description.name, environment, settings.profile, settings.seed)
-            terminal.expect(len(session.checks))
+            terminal.expect(session.checks, settings.stop)
 
-        with destinations.explaining(), Terminal() as terminal:
+        with destinations.explaining(), Terminal(live=not debugging) as terminal:
             recorder = Recorder(session, announce, terminal.result)
-            _pytest(recorder, workers, arguments.stop)
+            if debugging:
+                from conformance.commands.debug import debug
+
+                debug(recorder, arguments.pdb, arguments.crash_state)
+            else:
+                _pytest(recorder, workers)
             if recorder.error or not session.prepared:
                 raise recorder.error or HarnessError("\n".join(recorder.problems))
-        report = session.report(recorder.results, "\n".join(recorder.problems))
+        report = session.report(terminal.shown, "\n".join(recorder.problems))
         destinations.write(report)
         terminal.closing(report)
+        annotate(report)
     return report.verdict.exit_status
+
+
+def _is_debugging(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.debug or arguments.pdb or arguments.crash_state)
 
 
 def _workers(asked: str, only: tuple[str, ...]) -> int:
@@ -60,7 +73,7 @@ def _workers(asked: str, only: tuple[str, ...]) -> int:
     return min(cores or 1, _MOST_WORKERS)
 
 
-def _pytest(recorder: "Recorder", workers: int, stop: bool) -> None:
+def _pytest(recorder: "Recorder", workers: int) -> None:
     import pytest
 
     from conformance.plugin import SUITE
@@ -77,7 +90,7 @@ def _pytest(recorder: "Recorder", workers: int, stop: bool) -> None:
     here, sys.path[:] = os.getcwd(), map(os.path.abspath, sys.path)
     os.chdir(recorder.session.home)  # xdist's workers import from their working folder first
     try:
-        status = pytest.main([*words, *["-x"] * stop], plugins=[recorder])
+        status = pytest.main(words, plugins=[recorder])
     except KeyboardInterrupt:
         recorder.problems.append("The run was interrupted.")
         return

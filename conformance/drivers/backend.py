@@ -2,17 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from conformance.adapter import Backend, Location, takes
-from conformance.drivers.hooks import before
+from conformance.drivers.hooks import Hooked, before
 from conformance.drivers.provenance import Inspection, inspected
 from conformance.drivers.workspace import Workspace, calling, current_target
 from conformance.errors import UsageError
 from conformance.findings import Finding, NotRun, Unsupported, Violation, describe, raised, require
+from conformance.frames import formatted, frames_of
 from conformance.process import channel
 from conformance.process.jobs import Job
 from conformance.results import Outcome
@@ -26,6 +28,14 @@ _BYTES_PER_TIMEOUT = 64 << 20
 _readers: list[Job] = []
 _writers: deque[object] = deque(maxlen=8)  # the last that were used
 _REUSED = "_dcp_conformance_reused_writer"
+
+
+def _noting_errors(noted: list[Exception], method: Callable[..., T], *a: Any, **k: Any) -> T:
+    try:
+        return method(*a, **k)
+    except Exception as error:
+        noted.append(error)
+        raise
 
 
 class BackendDriver(Workspace):
@@ -53,11 +63,16 @@ class BackendDriver(Workspace):
         self, function: str, state: State, at: Any, storage: Any, options: dict[str, Any]
     ) -> BaseException | None:
         self.require_options(function, options)
+        hidden: list[Exception] = []
         try:
             build = self.adapter.reader if function == "load" else self.adapter.writer
-            self.call(function, state, build(at) if storage is None else storage, **options)
+            storage = build(at) if storage is None else storage
+            if function == "load":
+                storage = Hooked(storage, read_metadata=partial(_noting_errors, hidden))
+            self.call(function, state, storage, **options)
         except BaseException as error:
-            return error
+            # Some releases of torch catch what read_metadata() raises, and say only this.
+            return hidden[0] if hidden and "metadata is None" in str(error) else error
         return None
 
     def require_options(self, function: str, options: Collection[str]) -> None:
@@ -151,7 +166,7 @@ class BackendDriver(Workspace):
 
         A job's process is elsewhere already, and runs the command itself.
         """
-        if not channel.is_check() or dist.is_initialized():
+        if not channel.is_check() or dist.is_initialized() or self.debugging:
             return command()
         job = _readers.pop() if _readers else self.start()
         try:
@@ -221,9 +236,14 @@ class BackendDriver(Workspace):
             if not isinstance(error, fatal):
                 return None
             remedy = f"Pass its arguments with --{role}-arg NAME=VALUE, or fix the adapter."
+            if at.uri in str(error) or "://" in str(error):
+                remedy += f" If {at} is the wrong kind of location, choose another --medium."
+            if isinstance(error, NameError | AttributeError):
+                remedy = ""
             if isinstance(error, ImportError):
                 remedy = "Install the missing package beside dcp-conformance."
-            raise UsageError(f"Building the {role} raised {describe(error)}\n{remedy}") from None
+            told = (f"Building the {role} raised {describe(error)}", formatted(frames_of(error)))
+            raise UsageError("\n".join(filter(None, [*told, remedy]))) from None
         # torch needs only the methods, so a proxy that is no subclass is as good.
         missing = sorted(m for m in vars(base)["__abstractmethods__"] if not hasattr(built, m))
         if missing:

@@ -74,6 +74,7 @@ class Workspace:
     root: Location  # on the target's medium; emptied after the check
     private: str  # a local folder that the target never sees
     forget: Callable[..., object]  # takes the target's temporary files and caches away
+    debugging: bool = False  # the check runs in the user's own process, and keeps loads there
 
     @property
     def timeout(self) -> float:

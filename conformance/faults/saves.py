@@ -140,6 +140,9 @@ class Save(Scenario[Reloaded]):
     def restart(self, folder: Location) -> Reloaded:
         return self.driver.elsewhere(lambda: self.reload(folder / LOCATION, self.new), host=0)
 
+    def must_restart(self, folder: Location) -> None:
+        self.reload(folder / LOCATION, self.new).must_be(Restart.NEW, Restart.OLD)
+
     def reload(self, at: Location, new: State) -> Reloaded:
         committed, old = self.driver.is_committed(at), self.state(1) if self.overwrite else None
         if (error := self.driver.try_load(target := poisoned(new), at)) is not None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from conformance.adapter import Location
 from conformance.drivers.workspace import Attempt, Workspace
-from conformance.findings import NotRun, after
+from conformance.findings import NotRun, Violation, after
 from conformance.media import Feature, hook
 from conformance.media.operations import Fault, Operation, aims
 from conformance.media.snapshots import Snapshot, Step, files, without_tokens
@@ -62,6 +62,11 @@ class Scenario(ABC, Generic[R]):
     @abstractmethod
     def restart(self, folder: Location) -> R:
         """What the next job gets."""
+
+    def must_restart(self, folder: Location) -> None:
+        """For a debugger: the next job gets something whole."""
+        if isinstance(got := self.restart(folder), Violation):
+            raise got
 
     def verify(self, clean: "CleanRun") -> None:
         """Raise if the clean run shows that faults would mean nothing."""

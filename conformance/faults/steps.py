@@ -92,6 +92,10 @@ class Steps(Scenario[Restarted]):
         resumed, *others = self.driver.loads(folder, None, *asked, keep=self.keep, host=0)
         return Restarted(resumed, others.pop(asked.index(self.new.step)), *others)
 
+    def must_restart(self, folder: Location) -> None:
+        with self.driver.job(folder, keep=self.keep) as job:
+            job.load().must_be(self.new, *map(Stamp, (*self.history, *self.saves)))
+
     def matters(self, clean: CleanRun, snapshot: Snapshot) -> bool:
         return self.rollback is None or clean.is_deleting(snapshot)
 

@@ -173,6 +173,8 @@ def _judge(series: Series, trial: Trial[R], rule: Callable[[Trial[R]], object]) 
     try:
         rule(trial)
     except Violation as violation:
+        if trial.clean.driver.debugging:
+            channel.record("failed trial", (story, trial))
         return [
             replace(violation.after(story), details=(*_listing(series, state), *violation.details))
         ]

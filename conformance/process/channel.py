@@ -18,6 +18,7 @@ class _Line:
     pid: int = 0
     lineage: str = ""
     counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    listener: Callable[[str, Any], None] | None = None  # in place of a runner
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -40,6 +41,10 @@ def dumps(value: object) -> bytes:
 def connect(connection: Connection | None, lineage: str) -> None:
     global _line
     _line = _Line(connection, os.getpid(), lineage)
+
+
+def listen(listener: Callable[[str, Any], None]) -> None:
+    _line.listener = listener
 
 
 def unique() -> str:
@@ -65,4 +70,6 @@ def doing(what: str, slack: float = 1.0) -> None:
 
 def record(name: str, value: Any) -> None:
     """Pass a fact to the runner at once, so that it survives this process."""
+    if _line.listener:
+        _line.listener(name, value)
     send("record", (name, value))

@@ -8,6 +8,7 @@ import os
 import selectors
 import signal
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -70,7 +71,7 @@ class _Server:
 
     def fork(self) -> Connection | None:
         client, _ = self.listener.accept()
-        _, descriptors, _, _ = socket.recv_fds(client, 1, 1)
+        _, descriptors, _, _ = socket.recv_fds(client, 1, 4)
         control = Connection(client.detach())
         if not descriptors:
             control.close()
@@ -82,10 +83,14 @@ class _Server:
         if child.pid == 0:
             self.become_worker(sink)
             os.set_inheritable(descriptors[0], False)
+            for number, stream in enumerate(descriptors[1:]):
+                os.dup2(stream, number)
+                os.environ.pop("PYTHONBREAKPOINT", None)
+                sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
             threads.revive()
             return Connection(descriptors[0])
-        os.close(sink)
-        os.close(descriptors[0])
+        for descriptor in (sink, *descriptors):
+            os.close(descriptor)
         os.set_blocking(output, False)
         self.selector.register(output, selectors.EVENT_READ, child)
         self.selector.register(control.fileno(), selectors.EVENT_READ, child)

@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from conformance import frames
 from conformance.findings import Broken, Finding, Violation
 from conformance.masking import shortened
 from conformance.process import channel, forkserver
@@ -33,6 +34,7 @@ class Pool:
     timeout: float
     memory: int
     progress: Callable[[], object] = int  # its value changes while data is being stored
+    terminal: bool = False  # its workers use the standard streams of the process that asks for them
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Worker:
         try:
             with theirs:
                 self._socket.connect(pool.address)
-                socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
+                socket.send_fds(self._socket, [b"!"], [theirs.fileno(), *(0, 1, 2) * pool.terminal])
             self.control = Connection(os.dup(self._socket.fileno()))
             if not self.control.poll(_START_SECONDS):
                 raise TimeoutError
@@ -151,9 +153,14 @@ class Worker:
 
 
 def _last_lines(output: str) -> tuple[str, ...]:
-    ours = os.path.dirname(os.path.dirname(__file__))
+    lines = [line for line in output.splitlines() if line.strip()]
     lines = [
-        shortened(line, 200) for line in output.splitlines() if line.strip() and ours not in line
+        line for line in lines if not ((at := frames.parsed(line)) and frames.is_folded(at[0]))
+    ]
+    lines = [  # without threads that have no frame left
+        shortened(line, 300)
+        for line, following in zip(lines, [*lines[1:], ""], strict=False)
+        if not line.endswith("(most recent call first):") or frames.parsed(following)
     ]
     return ("Its last output:", *lines[-20:]) if lines else ()
 

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 
-from conformance.report.text import printable
+from conformance.report.text import explanation, labelled, printable
 from conformance.results import CheckResult, Outcome, Report, Status
 
+_MOST_NAMED = 6
 SCRIPTS_FOLDER = "reproducers"
 GUARANTEE_WORDS = {True: "holds", False: "does not hold", None: "not measured"}
 
@@ -19,12 +20,35 @@ def fails_the_run(result: CheckResult) -> bool:
 
 
 def findings(report: Report) -> list[CheckResult]:
-    """Each check that did not pass: those that fail the run first, then the worst outcome."""
+    """The simplest check for each cause. Those that fail the run come first."""
+    ids = {result.id for result in report.checks}
+    found = (c for c in report.checks if c.status is not Status.PASS and lead_of(c) not in ids)
+    return sorted(found, key=lambda result: not fails_the_run(result))
 
-    def rank(result: CheckResult) -> tuple[bool, int]:
-        return not fails_the_run(result), (result.outcome or Outcome.OTHER).order
 
-    return sorted((c for c in report.checks if c.status is not Status.PASS), key=rank)
+def lead_of(result: CheckResult) -> str | None:
+    """The finding under which it is told."""
+    return result.same_cause_as or result.blocked_by
+
+
+def alike(report: Report, lead: CheckResult) -> list[CheckResult]:
+    return [result for result in report.checks if result.same_cause_as == lead.id]
+
+
+def blocked(report: Report, lead: CheckResult) -> list[CheckResult]:
+    group = {lead.id, *(result.id for result in alike(report, lead))}
+    return [result for result in report.checks if result.blocked_by in group]
+
+
+def told(report: Report, lead: CheckResult) -> str:
+    """A finding as text, with the checks that it stands for."""
+    rows = [explanation(lead)]
+    if others := alike(report, lead):
+        rows.append(labelled("Also in", ", ".join(result.id for result in others)))
+    if spared := [result.id for result in blocked(report, lead)]:
+        named = ", ".join(spared) if len(spared) <= _MOST_NAMED else f"{len(spared)} other checks"
+        rows.append(labelled("Not run", f"{named}, until this is mended"))
+    return "\n".join(rows)
 
 
 def silent(report: Report) -> list[CheckResult]:

@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from conformance.report.digest import facts, one_line
+from conformance.report.digest import facts, one_line, told
 from conformance.report.text import explanation, headline, printable
 from conformance.results import CheckResult, Report, Status, Verdict
 
@@ -22,12 +22,18 @@ def junit(report: Report) -> str:
         if result.status is not Status.PASS:
             tag = _ELEMENTS.get(result.status, "skipped")
             message = " ".join([headline(result), *result.message.splitlines()[:1]])
-            _add(case, tag, message=message).text = printable(explanation(result))
+            _add(case, tag, message=message).text = printable(_text(report, result))
     counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
     for attribute, tag in counted.items():
         suite.set(attribute, str(len(suite.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _text(report: Report, result: CheckResult) -> str:
+    if result.same_cause_as:
+        return f"The cause is told under {result.same_cause_as}.\n{explanation(result)}"
+    return told(report, result)
 
 
 def _broken_off(report: Report) -> list[CheckResult]:

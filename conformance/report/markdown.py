@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from conformance.report import digest
+from conformance.report import digest, github
 from conformance.report.comparison import Comparison, closing_lines
-from conformance.report.text import explanation, headline, printable
+from conformance.report.text import headline, printable, score
 from conformance.results import CheckResult, Report
 
 # GitHub drops a summary of over 1 MiB. A character takes up to 4 bytes, and a run has 100 checks.
@@ -18,7 +18,7 @@ def summary(report: Report) -> str:
     tally = ", ".join(f"{count} {status}" for status, count in digest.tally(report).items())
     blocks = [
         f"## DCP conformance: {_text(report.target)} is {report.verdict}",
-        f"**{report.passed} of {report.required} required checks hold.** Ran: {tally or 'none'}.",
+        f"**{score(report)}.** Ran: {tally or 'none'}.",
     ]
     if silent := digest.silent(report):
         blocks.append(f"> **Silent wrong data** in {_text(', '.join(c.id for c in silent))}.")
@@ -34,7 +34,7 @@ def summary(report: Report) -> str:
     blocks.append(_table(("Guarantee", "Result", "Claimed"), guarantees))
     blocks.append(_table(("Measurement", "Value"), figures))
     for result in digest.findings(report):
-        blocks += _finding(result)
+        blocks += _finding(report, result)
     return _document(blocks)
 
 
@@ -47,13 +47,17 @@ def comparison_markdown(comparison: Comparison) -> str:
     return _document([*blocks, *closing_lines(comparison), worse])
 
 
-def _finding(result: CheckResult) -> list[str]:
-    body = explanation(result).removeprefix(headline(result) + "\n")
+def _finding(report: Report, result: CheckResult) -> list[str]:
+    body = digest.told(report, result).removeprefix(headline(result) + "\n")
     if len(body) > _LONGEST_EXPLANATION:
         half = _LONGEST_EXPLANATION // 2
         body = f"{body[:half]}\n  [report.html has the whole text]\n{body[-half:]}"
     script = f"Script: `{digest.script_path(result.id)}`" if result.reproducer else ""
-    return [f"### {_text(headline(result))}", _fenced(body, "text"), script]
+    where = ""
+    if place := github.place(result):
+        name, url = _text("{}, line {}".format(*place)), github.link(*place)
+        where = f"At [{name}]({url})." if url else f"At {name}."
+    return [f"### {_text(headline(result))}", where, _fenced(body, "text"), script]
 
 
 def _document(blocks: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from conformance.report import digest, timelines
 from conformance.report.comparison import Comparison, closing_lines, tone
-from conformance.report.text import OUTCOME_WORDS, printable
+from conformance.report.text import OUTCOME_WORDS, printable, score
 from conformance.results import CheckResult, Report, Status
 
 _STATUS_WORDS = {
@@ -37,6 +37,7 @@ def report_page(report: Report) -> str:
         status_words=_STATUS_WORDS,
         digest=digest,
         tone=tone,
+        score=score(report),
     )
 
 

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections import Counter
 
-from conformance.results import CheckResult, Outcome, Report, Status, Verdict
+from conformance.results import CheckResult, Outcome, Report, Status, Verdict, holds
 
 OUTCOME_WORDS = {
     Outcome.WRONG_DATA: "silent wrong data",
@@ -48,6 +48,7 @@ def explanation(result: CheckResult) -> str:
     rows = [
         ("Rule", result.rule, True),
         ("Happened", result.message, result.status is not Status.ERROR),
+        ("Where", result.traceback, False),
         ("Input", result.example, False),
         ("Details", "\n".join(result.details), False),
         ("Likely", result.likely, True),
@@ -58,6 +59,12 @@ def explanation(result: CheckResult) -> str:
     return "\n".join([headline(result), *body])
 
 
+def score(report: Report) -> str:
+    if report.selected:
+        return f"{sum(map(holds, report.checks))} of {report.selected} selected checks hold"
+    return f"{report.passed} of {report.required} required checks hold"
+
+
 def conclusion(report: Report) -> str:
     counts = Counter(result.status for result in report.checks)
     tally = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
@@ -65,7 +72,8 @@ def conclusion(report: Report) -> str:
     for value, label in ((True, "Holds"), (False, "Lacks")):
         if names := [name for name, held in report.guarantees.items() if held is value]:
             lines.append(labelled(label, ", ".join(names)))
-    if unknown := {c.guarantee for c in report.checks if c.status is Status.NOT_RUN} - {None}:
+    untried = (c for c in report.checks if c.status is Status.NOT_RUN and not c.blocked_by)
+    if unknown := {c.guarantee for c in untried} - {None}:
         lines.append(labelled("Unknown", ", ".join(sorted(map(str, unknown)))))
     if tiers := report.environment.get("crash_tiers"):
         lines.append(labelled("Crashes", tiers))
@@ -84,6 +92,5 @@ def conclusion(report: Report) -> str:
         lines.append(labelled("Warning", f"Silent wrong data in {', '.join(silent)}"))
     lines += [labelled("Caveat", caveat) for caveat in report.caveats]
     lines.append(labelled("Checks", f"{tally or 'none'} in {report.seconds:.1f} s"))
-    verdict = f"{report.passed} of {report.required} required checks hold"
     state = "ended in an error" if report.verdict is Verdict.ERROR else f"is {report.verdict}"
-    return "\n".join([*lines, f"{inert(report.target)} {state}: {verdict}."])
+    return "\n".join([*lines, f"{inert(report.target)} {state}: {score(report)}."])

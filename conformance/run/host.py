@@ -90,11 +90,13 @@ class Host(ExitStack):
             "THP_MEM_ALLOC_ENABLE": "1",  # far fewer page faults for large tensors
             "CUDA_VISIBLE_DEVICES": "",
             "PYTHONHASHSEED": "0",
+            "PYTHONBREAKPOINT": "0",  # nobody is there to answer
             "MASTER_ADDR": "127.0.0.1",
             "TMPDIR": site.home,  # some releases of torch make a folder there at import
             "HYPOTHESIS_STORAGE_DIRECTORY": os.path.join(site.home, "hypothesis"),
             "TORCHINDUCTOR_CACHE_DIR": os.path.join(site.home, "inductor"),
         }
+        self.environment = env
         with ExitStack() as stack:
             listeners = [stack.enter_context(forkserver.listen(site.preloader(n))) for n in (0, 1)]
             log, numbers = stack.enter_context(site.log.open("ab")), [e.fileno() for e in listeners]

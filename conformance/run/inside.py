@@ -23,6 +23,7 @@ from conformance.drivers.provenance import Inspection, file_of, note_imports
 from conformance.drivers.storage import StorageDriver
 from conformance.drivers.workspace import Workspace, current_target, rebuild_target_with
 from conformance.errors import UsageError
+from conformance.frames import Frame
 from conformance.media import Medium, medium_named
 from conformance.process import channel, forkserver, linux, patches, threads
 from conformance.process.workers import Serving
@@ -51,6 +52,7 @@ def warm_up() -> None:
     """Trigger the lazy imports of a save, a load and a Hypothesis run."""
     catalogue()
     channel.REDUCERS[torch.Tensor] = reduced
+    findings.LISTENERS.append(_note_frames)
     patches.spare_dtensors_the_compiler()
     patches.let_errors_cross_ranks()
     with scratch.temporary() as folder:
@@ -60,6 +62,11 @@ def warm_up() -> None:
             dcp.load(target := poisoned(state), storage_reader=dcp.FileSystemReader(folder))
             must_equal(cloudpickle.loads(channel.dumps((state, lambda: 0)))[0], target)
     warm_up_hypothesis()
+
+
+def _note_frames(text: str, _: BaseException, frames: list[Frame]) -> None:
+    if frames:
+        channel.record("frames", (text, frames))
 
 
 def describe(name: TargetName, sandbox: Sandbox, timeout: float) -> Description | UsageError:
@@ -110,6 +117,13 @@ def describe_target(target: Target) -> Description:
     )
 
 
+def enter(name: TargetName, sandbox: Sandbox, medium: Medium, timeout: float) -> None:
+    """Make this process one in which the target can be used."""
+    sandbox.enter()
+    rebuild_target_with(lambda: _load(name, timeout))
+    medium.enter(current_target)
+
+
 def serve(
     name: TargetName,
     address: str,
@@ -127,9 +141,7 @@ def serve(
     """
     channel.doing(f"importing {name}", slack=max(4, _IMPORT_SECONDS / timeout))
     gc.disable()
-    sandbox.enter()
-    rebuild_target_with(lambda: _load(name, timeout))
-    medium.enter(current_target)
+    enter(name, sandbox, medium, timeout)
     if host:
         patches.pretend_another_host()
         patches.mount_apart(sandbox.variables["TMPDIR"])
@@ -152,13 +164,13 @@ def serve(
 
 def inspect(workspace: Workspace) -> Inspection | UsageError:
     try:
-        return _driver(workspace).inspect()
+        return driver(workspace).inspect()
     except UsageError as error:
         return error
 
 
 def touch_storage(workspace: Workspace) -> str:
-    return workspace.medium.try_out(workspace.root, _driver(workspace).touch_storage)
+    return workspace.medium.try_out(workspace.root, driver(workspace).touch_storage)
 
 
 def clear_storage(workspace: Workspace) -> bool:
@@ -189,7 +201,7 @@ def stop_service() -> None:
 
 
 def run_check(workspace: Workspace, check_id: str) -> None:
-    catalogue()[check_id].function(_driver(workspace))
+    catalogue()[check_id].function(driver(workspace))
 
 
 def try_round_trip_script(workspace: Workspace, result: CheckResult, name: TargetName) -> None:
@@ -204,7 +216,7 @@ def try_round_trip_script(workspace: Workspace, result: CheckResult, name: Targe
         scope["main"](workspace.private)  # type: ignore[operator]
 
 
-def _driver(workspace: Workspace) -> BackendDriver | ManagerDriver:
+def driver(workspace: Workspace) -> BackendDriver | ManagerDriver:
     return _DRIVERS[current_target().kind](**vars(workspace))
 
 

@@ -13,11 +13,13 @@ from conformance.drivers.provenance import Inspection
 from conformance.drivers.workspace import Workspace
 from conformance.errors import UsageError
 from conformance.findings import Broken, Violation
+from conformance.frames import Frame
 from conformance.masking import masked, remember
 from conformance.media import Feature, Server, medium_named
-from conformance.process.workers import Pool, Worker
+from conformance.process.workers import Ending, Pool, Worker
 from conformance.results import CheckInfo, CheckResult, Outcome, Status
 from conformance.run import machine
+from conformance.run.causes import traceback_for
 from conformance.run.description import Description
 from conformance.run.grading import Evidence, fail_alike, grade, may_be_upstream
 from conformance.run.host import Site
@@ -37,6 +39,13 @@ _SHORT_TIMEOUT = 5.0
 _CONTROL = TargetName("reference")
 
 
+def _in_new_worker(
+    job: Callable[[Workspace], Any], workspace: Workspace, evidence: Evidence, memory: int
+) -> Ending:
+    with Worker(replace(workspace.pools[0], memory=workspace.pools[0].memory + memory)) as worker:
+        return worker.run(partial(job, workspace), evidence.add)
+
+
 class Runner(ExitStack):
     def __init__(
         self,
@@ -51,9 +60,12 @@ class Runner(ExitStack):
         self.site, self.name, self.settings, self.description = site, name, settings, description
         self._hangs = 0
         self._runs = 0
+        self._raised: dict[str, list[Frame]] = {}  # over all checks, since they share trials
+        self.failed_at_once: set[str] = set()  # on their first and plainest case
         self._servers: dict[tuple[int, str, bool], Pool] = {}
         self._early = True  # the target is imported once, in its fork server
         self._in_doubt = False  # whether workers may lack a thread that its import started
+        self._facts = dict(description.environment)
         remember(description.secrets)
         for folder in site.folders:
             folder.hold()
@@ -61,7 +73,7 @@ class Runner(ExitStack):
             undo.push(self)
             self._home = new_folder(self, site.home)
             self._sockets = new_folder(self, site.sockets)
-            self._sandboxes = [new_sandbox(self, site, name) for _ in range(2)]
+            self.sandboxes = [new_sandbox(self, site, name) for _ in range(2)]
             self._medium = medium_named(description.medium).open(
                 site.servers[description.medium],
                 area or new_folder(self, site.root),
@@ -106,15 +118,24 @@ class Runner(ExitStack):
         shared = may_be_upstream(check, evidence) and fail_alike(
             evidence, self._control.gather(check.id)
         )
-        return masked(grade(check, evidence, self.description, shared))
+        result, records = grade(check, evidence, self.description, shared), evidence.records
+        if not isinstance(evidence.finding, Violation):
+            return masked(result)
+        if records["failed at once"] or not records["trial"]:
+            self.failed_at_once.add(check.id)
+        told = traceback_for(result.message, result.details, self._raised, self._facts)
+        return masked(replace(result, traceback=told))
 
     def inspect(self) -> Mapping[str, str]:
         """Build the target once, and return the files and releases that it comes from."""
         evidence = self._in_worker("inspect")
         if isinstance(evidence.value, UsageError):
-            raise evidence.value
+            story = str(evidence.value)
+            told = traceback_for(story, (), self._raised, {}) * ('File "' not in story)
+            raise UsageError(f"{story}\n{told}".rstrip())
         found: Inspection = evidence.value or Inspection()
         remember(found.secrets)
+        self._facts |= found.facts
         return found.facts
 
     def gather(self, check_id: str) -> Evidence:
@@ -131,7 +152,7 @@ class Runner(ExitStack):
         private = os.path.join(self._home, label)
         os.mkdir(private)
         pools = [self._server(0, preload), self._server(1, "")]
-        stored, sandboxes = self._medium.area(self._medium.root), self._sandboxes
+        stored, sandboxes = self._medium.area(self._medium.root), self.sandboxes
 
         def forget(*parts: str) -> None:
             for sandbox in sandboxes:
@@ -172,7 +193,11 @@ class Runner(ExitStack):
         return self.in_worker(lambda workspace: inside(function, workspace, *arguments), preload)
 
     def in_worker(
-        self, job: Callable[[Workspace], Any], preload: str = "", memory: int = 0
+        self,
+        job: Callable[[Workspace], Any],
+        preload: str = "",
+        memory: int = 0,
+        execute: Callable[..., Ending] = _in_new_worker,
     ) -> Evidence:
         """Run `job` in a new workspace, and clean up. `memory` adds to the worker's limit."""
         self._runs += 1
@@ -182,13 +207,12 @@ class Runner(ExitStack):
         except OSError as error:
             failed = Broken(f"Cannot write to the scratch folder: {error}")
             return Evidence(failed, shortage=machine.shortage([self.site.home], str(error)))
-        pool = replace(workspace.pools[0], memory=workspace.pools[0].memory + memory)
         try:
-            with Worker(pool) as worker:
-                ending = worker.run(partial(job, workspace), evidence.add)
+            ending = execute(job, workspace, evidence, memory)
             evidence.value, evidence.finding = ending.value, ending.finding
         except Broken as broken:
             evidence.finding = broken
+        self._raised |= dict(evidence.records["frames"])
         if found := evidence.finding:
             told = " ".join([str(found), *getattr(found, "details", ())])
             saved = max(evidence.records["bytes"], default=0)
@@ -225,7 +249,7 @@ class Runner(ExitStack):
         """The target's fork server. One with more imported is apart, since it forks slower."""
         if (key := (host, preload, self._early)) not in self._servers:
             address = os.path.join(self._sockets, f"fork{len(self._servers)}")
-            where = (address, self._sandboxes[host], self._medium, host)
+            where = (address, self.sandboxes[host], self._medium, host)
             timeout = max(self.settings.timeout, 15)
             job = partial(inside, "serve", self.name, *where, preload, self._early, timeout)
             threaded = ask_preloader(self, self.site, self.settings, self.name, job, host)
@@ -233,6 +257,6 @@ class Runner(ExitStack):
                 self._early = False
                 return self._server(host, preload)
             self._in_doubt |= threaded and not (preload or host)
-            self._sandboxes[host] = self._sandboxes[host].after_import()
+            self.sandboxes[host] = self.sandboxes[host].after_import()
             self._servers[key] = replace(preloader(self.site, self.settings), address=address)
         return self._servers[key]

@@ -3,14 +3,16 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from conformance.masking import known
 from conformance.media.s3.endpoint import require_usable
 from conformance.process.remote import Remote, serve
 from conformance.results import CheckResult, Report
+from conformance.run.agenda import Agenda
 from conformance.run.description import Description
 from conformance.run.host import Host, Site
 from conformance.run.imports import describe
@@ -31,6 +33,10 @@ class Briefing:
 
     def runner(self) -> Runner:
         return Runner(self.site, self.name, self.settings, self.description)
+
+    def agenda(self, runner: Runner, wanted: Collection[str]) -> Agenda:
+        checks = [check for check in self.description.checks if check.id in wanted]
+        return Agenda(runner, Path(self.site.home), checks)
 
 
 class _Desk:
@@ -63,9 +69,9 @@ class Session(ExitStack):
         self.environment: dict[str, str] = {}
         self.prepared = False
         self._started = time.monotonic()
-        self._host = self.enter_context(Host(settings))
-        self.home = self._host.site.home
-        self.address = os.path.join(self._host.site.sockets, "briefing")
+        self.host = self.enter_context(Host(settings))
+        self.home = self.host.site.home
+        self.address = os.path.join(self.host.site.sockets, "briefing")
         self._desk = _Desk()
         self.enter_context(serve(self._desk, self.address))
         self.callback(self._desk.opened.set)
@@ -79,14 +85,15 @@ class Session(ExitStack):
             self._desk.opened.set()
 
     def _prepare(self) -> None:
-        self.description = describe(self._host.site, self.name, self.settings)
+        self.description = describe(self.host.site, self.name, self.settings)
         self.checks = self.description.selected(self.settings.only)
-        site = site_with_server(self, self._host, self.name, self.settings, self.description)
+        site = site_with_server(self, self.host, self.name, self.settings, self.description)
         self._server = site.servers[self.description.medium]
         self.environment |= self._server.facts
         self.runner = self.enter_context(Runner(site, self.name, self.settings, self.description))
         self.environment |= self.runner.inspect()
-        told = replace(self.description, secrets=known())
+        facts = {**self.environment, **self.description.environment}
+        told = replace(self.description, secrets=known(), environment=facts)
         self.briefing = Briefing(site, self.name, self.settings, told)
 
     def report(self, results: Sequence[CheckResult], interrupted: str = "") -> Report:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from conformance import results
 from conformance.masking import masked
 from conformance.results import CheckResult, Report
+from conformance.run.causes import grouped
 from conformance.run.description import Description
 from conformance.settings import Settings
 
@@ -22,7 +23,7 @@ def summarise(
 ) -> Report:
     """`interrupted` says why the run broke off, `restriction` why it is partial by design."""
     order = {check.id: position for position, check in enumerate(target.checks)}
-    checks = tuple(sorted(found, key=lambda result: order[result.id]))
+    checks = tuple(grouped(sorted(found, key=lambda result: order[result.id])))
     caveats = [restriction] if restriction else []
     if settings.only or len(checks) < len(order):
         caveats.append(
@@ -62,6 +63,7 @@ def summarise(
         limits=target.limits,
         caveats=(*([interrupted] if interrupted else []), *caveats),
         left_out=target.left_out,
+        selected=len(checks) if settings.only else 0,
         command=command,
         seconds=round(seconds, 2),
     )

@@ -58,6 +58,7 @@ def failing(text="plain"):
             details=(text,),
             timelines=timelines,
             replay=text,
+            traceback=f'File "{text}", line 3, in write_data\n  {text}',
             reproducer="raise SystemExit(1)\n" if status is Status.FAIL else "",
         )
         for status in Status
@@ -69,7 +70,12 @@ def failing(text="plain"):
         profile=text,
         environment={"torch": text, text: text},
         guarantees={text: False, "durable": True},
-        checks=(*checks, replace(checks[1], id=text, reproducer="")),
+        checks=(
+            *checks,
+            replace(checks[1], id=text, reproducer=""),
+            replace(checks[1], id="crash.alike", reproducer="", same_cause_as="crash.fail"),
+            CheckResult("crash.spared", "required", Status.NOT_RUN, blocked_by="crash.alike"),
+        ),
         required=9,
         caveats=(text,),
         command=text,

@@ -65,7 +65,7 @@ def test_the_verdict_and_a_failure_can_be_read(show):
     failure = browser.find_element("id", "crash.fail")
     assert SHOWN in failure.text
     assert "raise SystemExit(1)" not in failure.text
-    failure.find_element("tag name", "summary").click()
+    failure.find_elements("tag name", "summary")[-1].click()
     assert "raise SystemExit(1)" in failure.text
 
 
@@ -77,3 +77,16 @@ def test_a_timeline_has_a_box_for_each_operation_and_a_colour_for_each_restart(s
     assert len(boxes) == 60
     assert len({colour for colour, _ in boxes}) == 5
     assert min(width for _, width in boxes) >= 20
+
+
+@pytest.mark.parametrize("width", [1200, 360])
+def test_a_group_is_one_card_with_its_traceback(show, width):
+    browser = show(report_page(failing("acme.py")), width)
+    card = browser.find_element("id", "crash.fail")
+    assert 'File "acme.py", line 3, in write_data' in card.text
+    assert "1 more, until this is mended" in card.text
+    other = card.find_element("id", "crash.alike")
+    assert other.text == "crash.alike"
+    other.find_element("tag name", "summary").click()
+    assert "acme.py" in other.text
+    assert len(browser.find_elements("css selector", "#failures article")) == 3

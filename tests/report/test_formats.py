@@ -77,7 +77,7 @@ def test_only_conformant_is_green(verdict):
 def test_junit_fails_only_what_fails_the_run():
     suite = ElementTree.fromstring(junit(failing()).encode()).find("testsuite")
     counts = [suite.get(name) for name in ("tests", "failures", "errors", "skipped")]
-    assert counts == ["9", "2", "1", "5"]
+    assert counts == ["11", "3", "1", "6"]
 
 
 def test_junit_shows_an_interrupted_run_as_an_error():

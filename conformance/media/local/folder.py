@@ -11,12 +11,11 @@ from conformance import scratch
 from conformance.findings import NotRun
 from conformance.media.snapshots import Snapshot, Stored
 
-_LARGEST_FILE = 64 << 20
-
 
 @dataclass(frozen=True)
 class Folder:
     path: str
+    largest: int = 64 << 20  # the bytes of a file that a snapshot takes
 
     def walk(self, inside: str = "") -> Iterator[tuple[str, os.stat_result]]:
         """Every entry, parents first. Entries that vanish meanwhile are passed over."""
@@ -44,7 +43,7 @@ class Folder:
                     entries[name] = Stored(kind="folder", time=status.st_mtime_ns)
                 elif stat.S_ISLNK(status.st_mode):
                     entries[name] = Stored(os.fsencode(os.readlink(path)), "link")
-                elif status.st_size > _LARGEST_FILE:
+                elif status.st_size > self.largest:
                     raise NotRun(
                         f"{name} has {status.st_size >> 20} MiB after a small save, too much to"
                         " copy at every crash state. Configure the backend to preallocate less."

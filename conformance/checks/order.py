@@ -1,0 +1,74 @@
+"""Which checks are simpler than which. Patterns are globs over check ids."""
+
+from fnmatch import fnmatchcase
+
+# The first failure in this order is the one that a user should read. A check takes the place of
+# the longest pattern that it matches, and checks in one place are in the order of their source.
+_ORDER = """
+*.smoke-test
+roundtrip.tensors roundtrip.* protocol.*-future protocol.*
+async.returns-before-write async.tensors-are-staged async.values-are-staged async.repeated-saves
+async.conjugate-views async.optimizer-step async.separate-futures async.process-mode
+distributed.shards distributed.* async.shards-are-staged s3.*
+crash.* async.* s3.*-under-faults s3.transient-* s3.uploads-* protocol.any-history-loads
+manager.* storage.*
+"""
+_MODULES = """contents uses futures planners locations plans interrupted debris damage resume
+background crashes retention bad_days training ranks guarantees large files folders renames"""
+
+# If a check fails on its first and plainest case, those after it could only repeat that.
+_BLOCKS = {
+    "*.smoke-test": "*",
+    "roundtrip.tensors": "*",
+    "roundtrip.non-tensor-values": "roundtrip.resumes-training",
+    "protocol.partial-reads": "protocol.chunk-read-twice distributed.other-placement",
+    "distributed.shards": "distributed.mesh distributed.other-* async.shards-are-staged",
+    "async.returns-before-write": "async.*",
+    "async.tensors-are-staged": "async.optimizer-step async.shards-are-staged async.schedules",
+    "async.process-mode": "async.process-failure-reaches-future",
+}
+# If these fail with the same outcome, the first has the cause, and the others show it again.
+_EXPLAINS = {
+    "roundtrip.tensors": "roundtrip.*",
+    "roundtrip.views": "roundtrip.conjugate-views roundtrip.shared-storage protocol.save-planner",
+    "roundtrip.dtypes": "async.tensors-are-staged",
+    "roundtrip.non-tensor-values": "protocol.bytes-are-opaque async.values-are-staged",
+    "roundtrip.many-items": "crash.many-items-are-safe",
+    "roundtrip.sizes": "s3.multipart-sizes crash.large-saves-are-safe",
+    "protocol.checkpoint-id": "protocol.reuse protocol.planner-options async.repeated-saves"
+    " async.schedules async.*failure-reaches-future protocol.any-history-loads",
+    "protocol.reuse": "protocol.planner-options async.repeated-saves protocol.any-history-loads",
+    "protocol.overwrite": "distributed.overwrite protocol.any-history-loads",
+    "protocol.partial-reads": "distributed.other-* s3.ranged-reads",
+    "async.tensors-are-staged": "async.*",
+    "async.repeated-saves": "async.schedules async.*failure-reaches-future async.bounded-memory",
+    "crash.new-or-nothing": "crash.commit-is-last crash.*-are-safe",
+    "crash.commit-is-last": "crash.failed-save-commits-nothing crash.*-are-safe"
+    " manager.resumes-on-this-backend",
+    "crash.failed-write-is-reported": "crash.*-are-safe s3.save-under-faults"
+    " async.*failure-reaches-future crash.failed-overwrite-keeps-old",
+    "manager.resumes-the-newest-step": "manager.*",
+    "manager.crashed-save-is-never-chosen": "manager.*-is-never-chosen manager.last-good-*"
+    " manager.any-history-resumes manager.survives-power-loss",
+}
+
+
+def position(check_id: str, module: str) -> tuple[int, int, str]:
+    places, modules = _ORDER.split(), _MODULES.split()
+    matching = [pattern for pattern in places if fnmatchcase(check_id, pattern)]
+    place = places.index(max(matching, key=len)) if matching else len(places)
+    name = module.rpartition(".")[2]
+    return place, modules.index(name) if name in modules else len(modules), module
+
+
+def blocks(simpler: str, check_id: str) -> bool:
+    return _relates(_BLOCKS, simpler, check_id)
+
+
+def explains(simpler: str, check_id: str) -> bool:
+    return _relates(_EXPLAINS, simpler, check_id) or blocks(simpler, check_id)
+
+
+def _relates(table: dict[str, str], simpler: str, check_id: str) -> bool:
+    patterns = (p for key in table if fnmatchcase(simpler, key) for p in table[key].split())
+    return any(fnmatchcase(check_id, pattern) for pattern in patterns)

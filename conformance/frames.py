@@ -1,0 +1,51 @@
+"""Tell a target's own frames from those of the suite, torch and Python."""
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+
+Frame = tuple[str, int, str]  # file, line, function
+
+_MOST_FRAMES = 6
+_STACK_LINE = re.compile(r'\s*File "(.*)", line (\d+),? in (.*)')
+
+
+def package_of(file: str) -> str:
+    """The installed package that holds it, if any."""
+    found = re.search(r"/(?:site|dist)-packages/([^/]+)", file)
+    return found[1] if found else ""
+
+
+def is_folded(file: str) -> bool:
+    path = PurePath(file)
+    if file.startswith("<") or path.is_relative_to(PurePath(__file__).parent):
+        return True
+    if package := package_of(file):
+        return package in ("torch", "hypothesis", "cloudpickle")
+    return path.is_relative_to(sysconfig.get_path("stdlib")) or "/torch/distributed/" in file
+
+
+def frames_of(error: BaseException, sent: Iterable[traceback.FrameSummary] = ()) -> list[Frame]:
+    """`sent` is what torch kept of an exception from another rank. Failing both, its cause's."""
+    walked = traceback.walk_tb(error.__traceback__)
+    found = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+    found = found or [(each.filename, each.lineno or 0, each.name) for each in sent]
+    if own := [frame for frame in found if not is_folded(frame[0])]:
+        return own
+    return frames_of(error.__cause__) if error.__cause__ not in (None, error) else []
+
+
+def parsed(line: str) -> Frame | None:
+    """A line of a traceback, or of faulthandler's stacks."""
+    found = _STACK_LINE.fullmatch(line)
+    return (found[1], int(found[2]), found[3]) if found else None
+
+
+def formatted(frames: Sequence[Frame], packages: Iterable[str] = ()) -> str:
+    """Other libraries than `packages` are folded too, unless nothing would be left."""
+    wanted = {"", *packages}
+    own = [frame for frame in frames if package_of(frame[0]) in wanted] or frames
+    summaries = [traceback.FrameSummary(*frame) for frame in own[-_MOST_FRAMES:]]
+    return "\n".join(line[2:] for line in "".join(traceback.format_list(summaries)).splitlines())

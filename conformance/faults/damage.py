@@ -8,6 +8,8 @@ from conformance.faults.scenario import CleanRun, CrashState, Series
 from conformance.media.snapshots import Stored
 from conformance.states.tensors import bits
 
+_MOST_LENGTHS = 12
+
 
 def missing_data(clean: CleanRun) -> Iterator[Series]:
     def forms(name: str, data: bytes) -> Iterator[tuple[str, str, bytes | None]]:
@@ -33,10 +35,14 @@ def unreadable_files(clean: CleanRun) -> Iterator[Series]:
 
 
 def flipped_bits(clean: CleanRun) -> Iterator[Series]:
-    """At both ends of each tensor that can be found in the file, and at even spacing."""
+    """At both ends of each tensor that can be found in the file, and at even spacing.
+
+    In a file with no tensor, also where a byte may hold a shard's length: one that has shrunk
+    leaves the rest of its target untouched.
+    """
     tensors = [bits(tensor).numpy().tobytes() for tensor in clean.scenario.tensors()]
     samples = [raw[start : start + 16] for raw in tensors for start in (0, len(raw) - 16)]
-    spacing = 2 if clean.scenario.world else clean.driver.by_profile(2, 6, 64)
+    spacing = 2 if (world := clean.scenario.world) else clean.driver.by_profile(2, 6, 64)
 
     def forms(name: str, data: bytes) -> Iterator[tuple[str, str, bytes | None]]:
         spaced = [(len(data) - 1) * step // spacing for step in range(spacing + 1)]
@@ -45,6 +51,12 @@ def flipped_bits(clean: CleanRun) -> Iterator[Series]:
                 flipped = bytearray(data)
                 flipped[position] ^= 1 << (position + clean.driver.seed) % 8
                 yield name, f"had a bit flipped in byte {position}", bytes(flipped)
+        if world and not any(sample in data for sample in samples):
+            rows = {len(tensor) // world for tensor in clean.scenario.tensors()}
+            for position in [n for n, byte in enumerate(data) if byte in rows][:_MOST_LENGTHS]:
+                flipped = bytearray(data)
+                flipped[position] ^= 1 << data[position].bit_length() - 1
+                yield name, f"had the top bit cleared in byte {position}", bytes(flipped)
 
     yield _series(clean, (form for file in _files(clean) for form in forms(*file)))
 

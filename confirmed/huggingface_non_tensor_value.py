@@ -1,0 +1,36 @@
+"""With one value that is not a tensor, the save returns and nothing loads."""
+
+import sys
+import tempfile
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import HuggingFaceStorageReader, HuggingFaceStorageWriter
+
+TARGETS = ["huggingface"]
+CHECKS = [
+    "roundtrip.non-tensor-values",
+    "roundtrip.resumes-training",
+    "protocol.load-planner",
+    "protocol.bytes-are-opaque",
+    "protocol.metadata-recovered",
+    "distributed.replicated",
+    "distributed.per-rank-state",
+    "async.values-are-staged",
+    "async.optimizer-step",
+]
+
+if __name__ == "__main__":
+    saved = {"weight": torch.ones(4), "step": 7}
+    with tempfile.TemporaryDirectory() as folder:
+        writer = HuggingFaceStorageWriter(folder, save_distributed=True)
+        try:
+            dcp.save(saved, storage_writer=writer)
+        except dcp.CheckpointException:
+            sys.exit()  # a refusal loses nothing
+        loaded, error = {"weight": torch.zeros(4)}, None
+        try:
+            dcp.load(loaded, storage_reader=HuggingFaceStorageReader(folder))
+        except dcp.CheckpointException as failure:
+            error = failure.failures[0][0]
+    assert error is None, f"FAULT: the save returned, and the load raised {error!r}"

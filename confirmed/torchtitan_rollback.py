@@ -1,0 +1,49 @@
+"""After a rollback, retention deletes new steps and keeps abandoned ones."""
+
+import os
+import sys
+import tempfile
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torchtitan.components.checkpointer as checkpointer
+
+TARGETS = ["torchtitan 0.4", "torchtitan 0.3", "torchtitan-native 0.4"]
+CHECKS = ["manager.new-work-survives-rollback"]
+
+
+def open_manager(label: str, folder: str, model: torch.nn.Module) -> Any:
+    kind, settings = checkpointer.CheckpointManager, {}
+    more = {"ema": None, "extra_states": {}}
+    if label == "torchtitan 0.3":
+        settings, more = {"enable": True}, {"dataloader": None, "states": {}}
+    elif label == "torchtitan-native 0.4":
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+        from torchtitan.components.checkpointer.torch_checkpointing import TorchCheckpointingManager
+
+        kind = TorchCheckpointingManager
+        more["storage_config"] = LocalFileSystemStorageConfig(use_direct_io=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    more |= {
+        "optimizers": optimizer,
+        "lr_schedulers": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+    }
+    config = kind.Config(folder=folder, interval=1, keep_latest_k=2, **settings)
+    return kind(config, model_parts=[model], sd_adapter=None, **more)
+
+
+if __name__ == "__main__":
+    label = sys.argv[1] if len(sys.argv) > 1 else TARGETS[0]
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with tempfile.TemporaryDirectory() as folder:
+        manager = open_manager(label, folder, torch.nn.Linear(4, 4))
+        manager.save(10)
+        manager.save(20)
+        manager.maybe_wait_for_saving()
+        manager.load(10)
+        manager.save(11)
+        manager.save(12)
+        manager.close()
+        left = sorted(os.listdir(folder))
+    assert {"step-11", "step-12"} <= set(left), f"FAULT: after saves of 11 and 12, {left} are left"

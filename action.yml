@@ -136,8 +136,9 @@ runs:
         echo "$GITHUB_RUN_ID" > "$DCP_HOME/report/run-id"
         git -C "$DCP_HOME/report" --git-dir="$repository" --work-tree=. add --force .
         reports=$(git write-tree)
-        # Another job may push to the branch in between.
-        for attempt in 1 2 3 4 5; do
+        # Another job may push in between. Only refusals while the branch stands still count.
+        refused=0 tried=nothing
+        while ((refused < 3 && SECONDS < 900)); do
           parent=
           if git fetch --quiet --no-tags origin "refs/heads/$BRANCH" 2> /dev/null; then
             parent=$(git rev-parse FETCH_HEAD)
@@ -153,7 +154,9 @@ runs:
           } | git mktree)
           commit=$(git commit-tree ${parent:+-p "$parent"} -m "Report $NAME for $GITHUB_SHA" "$tree")
           if git push --quiet origin "$commit:refs/heads/$BRANCH"; then exit 0; fi
-          sleep $((RANDOM % attempt))
+          if [[ $parent == "$tried" ]]; then refused=$((refused + 1)); else refused=0; fi
+          tried=$parent
+          sleep "0.$((RANDOM % 10))"
         done
         echo "::error title=DCP conformance::Cannot push the badge. The job needs 'permissions: {contents: write}', and a checkout that keeps its credentials."
         exit 1

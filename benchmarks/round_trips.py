@@ -63,7 +63,7 @@ def main() -> None:
         session.prepare()
         ratios = [session.runner.in_worker(overhead).value for _ in range(5)]
         print(
-            f"generated round trip / bare save and load: {statistics.median(ratios):.2f} (target 2)"
+            f"generated round trip / bare save and load: {statistics.median(ratios):.2f} (target 1.3)"
         )
         for what, work, count in (
             ("examples", generated, 20),

@@ -4,12 +4,14 @@ import sys
 
 from benchmarks.measure import run, unit
 
+_KILLS = "crash.new-or-nothing"
 # name: (arguments of run, target in units)
 ROWS = {
-    "quick": (["filesystem", "--profile", "quick"], 4),
-    "default": (["filesystem"], 12),
-    "moto": (["reference-s3"], 35),
-    "minio": (["s3torchconnector", "--s3-server", "minio"], 50),
+    "quick": (["filesystem", "--profile", "quick"], 3),
+    "default": (["filesystem"], 6),
+    "moto": (["reference-s3"], 10),
+    "minio": (["s3torchconnector", "--s3-server", "minio"], 18),
+    "manager": (["reference-manager"], 8),
 }
 
 
@@ -25,11 +27,11 @@ def main(chosen: list[str]) -> None:
         peak = run("filesystem", watch_memory=True)[1]
         print(f"run filesystem: peak PSS {peak / 2**30:.2f} GiB (target 1.5)")
     if "crash" in chosen:
-        one, (seconds, _, report) = unit(), run("filesystem", "--only", "crash.*", "-n", "1")
-        trials = sum(check["trials"] for check in report["checks"])
+        one, (_, _, report) = unit(), run("filesystem", "--only", _KILLS, "-n", "1")
+        trials, seconds = report["checks"][0]["trials"], report["checks"][0]["seconds"]
         print(
-            f"crash.*: {trials} trials in {seconds:.1f} s, {1000 * seconds / trials:.0f} ms each ="
-            f" 1/{2 * one * trials / seconds:.0f} of starting two interpreters (target 1/100)"
+            f"{_KILLS}: {trials} distinct states in {seconds:.1f} s, {1000 * seconds / trials:.0f} ms each ="
+            f" 1/{2 * one * trials / seconds:.0f} of starting two interpreters (target 1/200)"
         )
 
 

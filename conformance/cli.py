@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from conformance.errors import HarnessError, UsageError
+from conformance.errors import HarnessError, UsageError, require_linux
 from conformance.masking import masked, remember, secrets_in
 from conformance.options import OPTIONS
 from conformance.report.text import inert
@@ -83,6 +83,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parsed(words)
         module, _, function = arguments.function.partition(":")
+        if module in ("run", "cluster") or (
+            os.name != "posix" and module not in ("compare", "init")
+        ):
+            require_linux()
         command = getattr(importlib.import_module(f"conformance.commands.{module}"), function)
         status: int = command(arguments)
         sys.stdout.flush()
@@ -104,6 +108,8 @@ def _parsed(words: list[str]) -> argparse.Namespace:
     try:
         return parser().parse_args(words)
     except UsageError as error:
+        if os.name != "posix":
+            raise
         from conformance.report.files import Destinations
 
         lenient = _Parser(add_help=False, allow_abbrev=False)

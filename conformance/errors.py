@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 from collections.abc import Collection, Iterable
 
 from conformance.masking import masked, shortened
@@ -27,6 +28,17 @@ def require_known(what: str, given: Iterable[str], known: Collection[str], hint:
             guess = f" Did you mean {close[0]!r}?" if close else ""
             hint = hint or f"Choose from: {', '.join(sorted(known)) or 'none'}."
             raise UsageError(f"Unknown {what} {shortened(repr(name), 100)}.{guess} {hint}")
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise UsageError(
+            "The checks need Linux: they fork, kill and trace processes, and read /proc. `init` and"
+            " `compare` work here. To run the checks, mount your project and the suite in a"
+            " container:\n  docker run --rm -it --cap-add SYS_PTRACE -v PROJECT:/project"
+            " -v CHECKOUT:/suite -w /project python:3.12"
+            " sh -c 'pip install /suite . && dcp-conformance run ARGUMENTS'"
+        )
 
 
 def read_at_most(path: str | os.PathLike[str], mebibytes: int, what: str) -> bytes:

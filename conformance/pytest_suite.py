@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from conformance.adapter import Target
-from conformance.errors import HarnessError, UsageError
+from conformance.errors import HarnessError, UsageError, require_linux
 from conformance.settings import DEFAULT_TIMEOUT, Settings, TargetName
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def conformance_tests(
     """
     import pytest
 
+    require_linux()
     from conformance.run.inside import describe_target
 
     if not isinstance(target, Target):

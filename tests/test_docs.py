@@ -15,7 +15,7 @@ from conformance.options import OPTIONS
 from scripts.catalogue import PAGE, page
 from tests.conftest import CHECKOUT
 
-PAGES = {p: p.read_text() for p in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
+PAGES = {p: p.read_text() for p in [*CHECKOUT.glob("*.md"), *sorted(CHECKOUT.glob("docs/*.md"))]}
 
 
 def blocks(text, language):
@@ -60,7 +60,7 @@ def test_links_check_ids_and_tox_environments_exist(path):
     for check in re.findall(rf"(?:`|--only )((?:{groups})\.[a-z]+(?:-[a-z0-9]+)+)\b", text):
         assert check in catalogue() or path.name == "writing-a-check.md", check
     for name in re.findall(r"scripts/tox -e ([a-z0-9-]+)", text):
-        assert name.removeprefix("torch") in (CHECKOUT / "tox.ini").read_text(), name
+        assert re.sub("^(torch|fsspec-)", "", name) in (CHECKOUT / "tox.ini").read_text(), name
 
 
 def test_every_option_limit_and_guarantee_is_in_the_manual():

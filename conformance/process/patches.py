@@ -1,6 +1,7 @@
 """Every change that the suite makes to code that is not its own, each with its reason.
 
-They last for the life of a fork server or a worker, and never reach the user's own process.
+They last for the life of a fork server or a worker, and reach the user's own process only under
+--debug.
 """
 
 import asyncio

@@ -1,9 +1,11 @@
 import codecs
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from conformance import Backend, UsageError, conformance_tests
+from conformance.cli import main
 from conformance.known_failures import read_known_failures
 from conformance.settings import TargetName
 from tests.conftest import CHECKOUT
@@ -135,3 +137,11 @@ def test_a_file_over_the_limit_is_refused_in_a_short_message(cli, tmp_path, word
     ran = cli(*words, "large")
     assert (ran.returncode, f"over {size} MiB" in ran.stdout) == (2, True)
     assert len(ran.stdout) < 200
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_another_system_is_told_of_containers_at_once(platform, monkeypatch, capsys):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("conformance.errors.sys", SimpleNamespace(platform=platform))
+    assert main(["run"]) == 2
+    assert "docker run" in capsys.readouterr().err

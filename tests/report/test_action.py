@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -166,6 +167,13 @@ def test_each_job_replaces_its_own_badge_and_leaves_the_checkout_alone(origin):
     assert "conformance/report.json" not in git(origin, "ls-tree", "-r", "--name-only", "badges")
     assert badge(origin, "other")["color"] == "brightgreen"
     assert git(never_started.workspace, "status", "-sb") == "## main...origin/main\n"
+
+
+def test_every_badge_of_a_matrix_arrives(origin):
+    jobs = [Job(origin.parent, target="a:b", name=f"job-{n}") for n in range(12)]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        assert [ran.returncode for ran in pool.map(Job.publish, jobs)] == [0] * 12
+    assert len(git(origin, "ls-tree", "--name-only", "badges").split()) == 12
 
 
 def test_a_push_that_is_refused_once_is_tried_again(origin):

@@ -62,9 +62,7 @@ def main() -> None:
     with Session(TargetName("filesystem"), Settings()) as session:
         session.prepare()
         ratios = [session.runner.in_worker(overhead).value for _ in range(5)]
-        print(
-            f"generated round trip / bare save and load: {statistics.median(ratios):.2f} (target 1.3)"
-        )
+        print(f"generated round trip / bare one: {statistics.median(ratios):.2f} (target 1.3)")
         for what, work, count in (
             ("examples", generated, 20),
             ("items", items, 1100),

@@ -30,7 +30,7 @@ def main(chosen: list[str]) -> None:
         one, (_, _, report) = unit(), run("filesystem", "--only", _KILLS, "-n", "1")
         trials, seconds = report["checks"][0]["trials"], report["checks"][0]["seconds"]
         print(
-            f"{_KILLS}: {trials} distinct states in {seconds:.1f} s, {1000 * seconds / trials:.0f} ms each ="
+            f"{_KILLS}: {trials} distinct states, {1000 * seconds / trials:.0f} ms each ="
             f" 1/{2 * one * trials / seconds:.0f} of starting two interpreters (target 1/200)"
         )
 

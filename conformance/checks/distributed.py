@@ -216,7 +216,7 @@ def must_tell_of_injection(error: BaseException | None, what: str, culprit: int)
     )
     require(error is not None, f"{story} returned.", Outcome.UNLOADABLE)
     assert error is not None
-    failures = getattr(error, "failures", [culprit])  # an adapter's own function raises as it likes
+    failures = getattr(error, "failures", {})
     require(culprit in failures, f"{story} raised only {describe(error)}.")
 
 
@@ -226,6 +226,7 @@ def failing_on(culprit: int) -> FailAt:
 
 @check(
     "distributed.save-error-reaches-all",
+    only_if=lambda adapter: not adapter.save,
     basis=Basis.RELIED_ON,
     likely="An exception is lost, or cannot be pickled, on a rank that is not the coordinator.",
 )
@@ -244,6 +245,7 @@ def save_error_reaches_all(backend: BackendDriver) -> None:
 
 @check(
     "distributed.load-error-reaches-all",
+    only_if=lambda adapter: not adapter.load,
     basis=Basis.RELIED_ON,
     likely="An exception is lost, or cannot be pickled, on a rank that is not the coordinator.",
     reading=True,

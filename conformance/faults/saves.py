@@ -74,6 +74,10 @@ class Save(Scenario[Reloaded]):
         ranks = f" on {self.world} ranks" * bool(self.world)
         return f"{'an overwrite' if self.overwrite else 'a first save'}{size}{ranks}"
 
+    @property
+    def is_patient(self) -> bool:
+        return not self.driver.adapter.save  # only dcp's own promises to raise on every rank
+
     def state(self, number: int) -> State:
         if self.kibibytes:
             large = noise(torch.int32, (self.kibibytes << 6, 4), number)

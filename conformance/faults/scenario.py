@@ -38,6 +38,11 @@ class Scenario(ABC, Generic[R]):
         return self.copyable and self.driver.has(Feature.SNAPSHOTS)
 
     @property
+    def is_patient(self) -> bool:
+        """False if a rank may go on waiting for one that has raised, until a launcher kills it."""
+        return True
+
+    @property
     def is_listed(self) -> bool:
         return self.copyable and self.driver.has(Feature.FILES)
 
@@ -200,7 +205,8 @@ class CleanRun:
         scenario, folder = self.scenario, self.prepared()
         with ExitStack() as stack:
             job = shared or stack.enter_context(scenario.start())
-            ended = self.driver.inject(fault, job, folder, partial(scenario.act, folder, fault))
+            act = partial(scenario.act, folder, fault)
+            ended = self.driver.inject(fault, job, folder, act, scenario.is_patient)
         area = self.driver.area(folder)
         if scenario.copies:
             return CrashState(str(fault), folder, area.snapshot(), ended, fault)

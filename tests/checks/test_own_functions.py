@@ -10,7 +10,7 @@ from conformance import UsageError
         ("staging", "async.returns-before-write", "pass", ""),
         ("staging", "protocol.reuse", "pass", ""),
         ("aliasing", "async.tensors-are-staged", "fail", "after async_save had returned"),
-        ("plannerless", "distributed.save-error-reaches-all", "not-run", "must take `planner`"),
+        ("plannerless", "async.failure-reaches-future", "not-run", "must take `planner`"),
         ("plannerless", "protocol.checkpoint-id", "pass", ""),
         ("planned", "protocol.read-errors-are-raised", "pass", ""),
         ("planned", "async.repeated-saves", "pass", ""),

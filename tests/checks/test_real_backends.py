@@ -76,6 +76,7 @@ def test_a_correct_backend_of_another_design_raises_no_alarm(report_of, name):
 
 
 @pinned
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "check", "status", "outcome", "says"),
     [

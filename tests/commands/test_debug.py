@@ -6,6 +6,7 @@ import pytest
 from tests.commands.project import CLASSES, acme
 
 
+@pytest.mark.slow
 def test_print_and_breakpoint_work_in_the_calling_process(cli, tmp_path):
     acme(tmp_path, "self.label.upper()", 'print("writing in", os.getpid()); breakpoint()')
     words = ["run", *CLASSES, "--only", "roundtrip.smoke-test", "--debug"]

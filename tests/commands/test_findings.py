@@ -29,6 +29,7 @@ def test_a_typo_gets_one_finding_with_its_line(cli, tmp_path):
     assert {(c["status"], c["blocked_by"]) for c in others} == {("not-run", smoke["id"])}
 
 
+@pytest.mark.slow
 def test_a_constructor_that_raises_is_wrong_usage_with_its_line(cli, tmp_path):
     line = acme(tmp_path, "super().__init__(path)", "super().__init__(pth)")
     ran = cli("run", *CLASSES)
@@ -51,6 +52,7 @@ def test_a_hang_names_the_line_that_waits(run_checks, tmp_path):
     assert (result.outcome, f'acme.py", line {line}' in result.traceback) == ("hang", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [[], ["-x"]])
 def test_one_cause_is_one_finding_under_the_simplest_check(cli, stop):
     only = [f"--only=roundtrip.{name}" for name in ("shared-storage", "views", "scalars")]

@@ -19,6 +19,7 @@ def init(tmp_path, monkeypatch, capsys):
     return lambda: (main(["init"]), "".join(capsys.readouterr()))
 
 
+@pytest.mark.slow
 def test_what_it_writes_checks_a_package(init, cli, tmp_path):
     (package := tmp_path / "src/store").mkdir(parents=True)
     (package / "__init__.py").touch()

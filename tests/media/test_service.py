@@ -20,6 +20,7 @@ def served():
         yield Location("", host=host, port=port)
 
 
+@pytest.mark.slow
 def test_a_server_of_the_users_is_left_as_it_was(cli, served, tmp_path):
     rpc.Client(served).ask("put", "theirs", b"kept")
     address = f"{served.host}:{served.port}"
@@ -30,6 +31,7 @@ def test_a_server_of_the_users_is_left_as_it_was(cli, served, tmp_path):
     assert "service" in json.loads((tmp_path / "out/badge.json").read_text())["message"]
 
 
+@pytest.mark.slow
 def test_without_a_filesystem_the_report_says_what_stays_and_what_was_not_tried(cli, tmp_path):
     ran = cli("run", "tests.correct.rpc:blind", "--only", "roundtrip.subset", "--json", "out.json")
     report = json.loads((tmp_path / "out.json").read_text())

@@ -170,9 +170,13 @@ def test_each_job_replaces_its_own_badge_and_leaves_the_checkout_alone(origin):
 
 
 def test_every_badge_of_a_matrix_arrives(origin):
-    jobs = [Job(origin.parent, target="a:b", name=f"job-{n}") for n in range(12)]
+    jobs = [Job(origin.parent / f"{n}", target="a:b", name=f"job-{n}") for n in range(12)]
+    for job in jobs:
+        git(origin, "clone", origin, job.workspace)
     with ThreadPoolExecutor(len(jobs)) as pool:
-        assert [ran.returncode for ran in pool.map(Job.publish, jobs)] == [0] * 12
+        assert [
+            ran.returncode for ran in pool.map(lambda job: job.publish(Verdict.PARTIAL), jobs)
+        ] == [0] * 12
     assert len(git(origin, "ls-tree", "--name-only", "badges").split()) == 12
 
 

@@ -139,7 +139,7 @@ def test_a_failure_that_the_control_shares_is_an_error_unless_torch_is_known_for
     known = "'t0' differs first at [0]: it was (1-2j) (0x1) and loaded as (1+2j) (0x2)."
 
     def status(happened, torch):
-        target = Description("", "", "", (), (), (), {}, (), (), (), {"torch": torch})
+        target = Description("", "", "", (), (), (), {}, (), (), (), {"torch": torch}, None, False)
         return grade(check, Evidence(Violation(Outcome.WRONG_DATA, happened)), target, True).status
 
     assert status(known, "2.13.0") == "upstream"

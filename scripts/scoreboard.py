@@ -4,25 +4,28 @@ Arguments: the folders that hold torchtitan 0.3 and 0.4. With DCP_REPORTS naming
 are kept there, and a target that already has one is not run again.
 """
 
+import ast
 import os
-import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from conformance.report.stored import read_report
-from conformance.report.text import OUTCOME_WORDS
 from conformance.results import CheckResult, Report, Status
 from conformance.targets import BUILT_IN
-from scripts.confirmed import CONFIRMED
 
-PAGE = Path(__file__).parent.parent / "docs" / "scoreboard.md"
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "scoreboard.md"
 # Of all the packages that a report names, those that the targets are made of.
 _NOTABLE = [
     "fsspec",
     "s3fs",
+    "gcsfs",
+    "adlfs",
+    "megatron-core",
     "safetensors",
     "s3torchconnector",
     "multi-storage-client",
@@ -38,9 +41,11 @@ _OPENING = """\
 `scripts/tox -e scoreboard` writes this page from real runs of every built-in target: the default
 profile and seed 0, with torch {torch} and Python {python} on {platform}.
 
-A fault is described only if it has also been seen without the suite: either its reproducer script
-fails, or it is listed in `scripts/confirmed.py`. Others count toward the verdict and are named as
-unconfirmed. Faults of torch itself that any backend meets are in [Async saves](async.md).
+A fault is described only if a script in `confirmed/` shows it without the suite. Each script fails
+while its fault is there, takes the target's name as its argument, and can go into a bug report. Other
+findings count toward the verdict, and are named as unconfirmed. To replay a check through the suite:
+`dcp-conformance run TARGET --only CHECK`. Faults of older releases of torch are in
+[Async saves](async.md).
 
 | Target | Versions | Verdict | Required checks | Holds | Lacks |
 |---|---|---|---|---|---|"""
@@ -64,18 +69,20 @@ def report_of(label: str, target: str, path: str, folder: Path) -> Report:
     return read_report(str(file))
 
 
-def story(label: str, result: CheckResult, folder: Path) -> str:
-    """What happens, or nothing if only the suite has seen it."""
-    if told := CONFIRMED.get((label, result.id)):
-        return told
-    if result.outcome and "dcp.load(" in result.reproducer:  # the others replay through the suite
-        (script := folder / "reproducer.py").write_text(result.reproducer, encoding="utf-8")
-        ran = subprocess.run(
-            [sys.executable, script], capture_output=True, timeout=600, check=False
-        )
-        if ran.returncode and not re.search(rb"ImportError|ModuleNotFoundError", ran.stderr):
-            return f'Breaks "{result.rule.rstrip(".")}": {OUTCOME_WORDS[result.outcome]}.'
-    return ""
+class Script(NamedTuple):
+    name: str
+    story: str
+    targets: list[str]
+    checks: list[str]
+
+
+def scripts() -> Iterator[Script]:
+    for file in sorted(ROOT.glob("confirmed/*.py")):
+        tree = ast.parse(file.read_bytes())
+        named = {ast.unparse(n.targets[0]): n.value for n in tree.body if isinstance(n, ast.Assign)}
+        story = " ".join((ast.get_docstring(tree) or "").split("\n\n")[0].split())
+        lists = (ast.literal_eval(named[name]) for name in ("TARGETS", "CHECKS"))
+        yield Script(file.name, story, *lists)
 
 
 def row(label: str, report: Report) -> str:
@@ -94,19 +101,20 @@ def row(label: str, report: Report) -> str:
     return f"| {' | '.join([*cells, ', '.join(held), ', '.join(lacking)])} |"
 
 
-def section(label: str, report: Report, folder: Path) -> list[str]:
-    faults: dict[str, list[CheckResult]] = {}
-    for result in sorted(report.checks, key=lambda result: result.status is not Status.FAIL):
-        if result.status in (Status.FAIL, Status.ABSENT):
-            faults.setdefault(story(label, result, folder), []).append(result)
-    unconfirmed = faults.pop("", [])
-    lines = []
-    for told, (first, *others) in faults.items():
-        also = f" It also shows in {ids(others)}." if others else ""
-        lines.append(f"| {first.status}, {first.outcome} | {told}{also} | `{first.replay}` |")
+def section(label: str, checks: Sequence[CheckResult]) -> list[str]:
+    found = [result for result in checks if result.outcome and result.status is not Status.UPSTREAM]
+    lines, shown = [], set()
+    for script in (each for each in scripts() if label in each.targets):
+        results = [result for result in found if result.id in script.checks]
+        shown |= {result.id for result in results}
+        if results or not checks:
+            status = max((str(result.status) for result in results), default="upstream")
+            link = f"[{script.name}](../confirmed/{script.name})"
+            lines.append(f"| {status} | {script.story} | {ids(results)} | {link} |")
     if lines:
-        lines = ["", "| Status | What happens | Replay |", "|---|---|---|", *lines]
-    if unconfirmed:
+        lines.sort(key=lambda line: not line.startswith("| fail"))
+        lines = ["", "| Status | What happens | Checks | Script |", "|---|---|---|---|", *lines]
+    if unconfirmed := [result for result in found if result.id not in shown]:
         lines += ["", f"Unconfirmed: {ids(unconfirmed)}."]
     return ["", f"## {label}", *lines] if lines else []
 
@@ -121,8 +129,9 @@ def main(titans: list[str]) -> None:
         reports = {label: report_of(label, *run, kept) for label, *run in runs(titans)}
         lines = [_OPENING.format_map(reports["filesystem"].environment)]
         lines += [row(label, report) for label, report in reports.items()]
+        lines += section("torch", ())
         for label, report in reports.items():
-            lines += section(label, report, Path(scratch))
+            lines += section(label, report.checks)
     PAGE.write_text("\n".join([*lines, ""]), encoding="utf-8")
 
 

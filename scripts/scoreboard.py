@@ -41,11 +41,11 @@ _OPENING = """\
 `scripts/tox -e scoreboard` writes this page from real runs of every built-in target: the default
 profile and seed 0, with torch {torch} and Python {python} on {platform}.
 
-A fault is described only if a script in `confirmed/` shows it without the suite. Each script fails
-while its fault is there, takes the target's name as its argument, and can go into a bug report. Other
-findings count toward the verdict, and are named as unconfirmed. To replay a check through the suite:
-`dcp-conformance run TARGET --only CHECK`. Faults of older releases of torch are in
-[Async saves](async.md).
+A fault is described only if a script in `confirmed/` shows it without the suite. Each script
+fails while its fault is there, takes the target's name as its argument, and can go into a bug
+report. Other findings count toward the verdict, and are named as unconfirmed. To replay a check
+through the suite: `dcp-conformance run TARGET --only CHECK`. Faults of older releases of torch are
+in [Async saves](async.md).
 
 | Target | Versions | Verdict | Required checks | Holds | Lacks |
 |---|---|---|---|---|---|"""

@@ -7,6 +7,7 @@ import pickle
 import shlex
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -76,6 +77,7 @@ def _here(
         _set_environment(session.host.environment)
         os.environ["PYTHONBREAKPOINT"] = users.get("PYTHONBREAKPOINT", "")
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
         inside("warm_up")
         inside("enter", session.name, session.runner.sandboxes[0], workspace.medium, _NO_DEADLINE)
         channel.listen(evidence.add)

@@ -51,6 +51,7 @@ def init(_: argparse.Namespace) -> int:
         "action": _on_github(suite) or "OWNER/dcp-conformance",
         "badges": [f"![DCP conformance]({url})" for url in badges],
         "adapter": ADAPTER,
+        "blanks": "..." in repr(targets),
     }
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)

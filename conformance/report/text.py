@@ -45,8 +45,10 @@ def headline(result: CheckResult) -> str:
 
 
 def explanation(result: CheckResult) -> str:
+    optional = f"It fails a run only under --claim {result.guarantee}."
     rows = [
         ("Rule", result.rule, True),
+        ("Optional", optional * (result.status is Status.ABSENT), True),
         ("Happened", result.message, result.status is not Status.ERROR),
         ("Where", result.traceback, False),
         ("Input", result.example, False),
@@ -76,19 +78,20 @@ def conclusion(report: Report) -> str:
     if unknown := {c.guarantee for c in untried} - {None}:
         lines.append(labelled("Unknown", ", ".join(sorted(map(str, unknown)))))
     if tiers := report.environment.get("crash_tiers"):
-        lines.append(labelled("Crashes", tiers))
-    if report.left_out:
+        lines.append(labelled("Faults", f"Injected through: {tiers}"))
+    if report.left_out and not report.selected:
         medium = report.environment.get("medium", "this")
         count = f"{len(report.left_out)} check{'s' * (len(report.left_out) > 1)}"
         lines.append(
-            labelled("Left out", f"{count} that the adapter or the {medium} medium rules out")
+            labelled("Left out", f"{count} not for this {medium} target (`left_out` in JSON)")
         )
     if left := report.environment.get("left_behind"):
         lines.append(labelled("Stays", f"What the run stored is still there, under {left}"))
     if report.measurements:
         rates = (f"{name}: {rate:.0f}" for name, rate in report.measurements.items())
         lines.append(labelled("Speed", ", ".join(rates)))
-    if silent := [c.id for c in report.checks if c.outcome is Outcome.WRONG_DATA]:
+    wrong = (c for c in report.checks if c.outcome is Outcome.WRONG_DATA)
+    if silent := [c.id + f" ({c.status})" * (c.status is not Status.FAIL) for c in wrong]:
         lines.append(labelled("Warning", f"Silent wrong data in {', '.join(silent)}"))
     lines += [labelled("Caveat", caveat) for caveat in report.caveats]
     lines.append(labelled("Checks", f"{tally or 'none'} in {report.seconds:.1f} s"))

@@ -26,8 +26,9 @@ def summarise(
     checks = tuple(grouped(sorted(found, key=lambda result: order[result.id])))
     caveats = [restriction] if restriction else []
     if settings.only or len(checks) < len(order):
+        why = ", under a filter" if settings.only else ", because of -x" * settings.stop
         caveats.append(
-            f"{len(checks)} of {len(order)} checks ran{', under a filter' * bool(settings.only)}."
+            f"{len(checks)} of {len(order)} checks ran{why}. Only a whole run can be conformant."
         )
     if settings.profile == "quick":
         caveats.append("The quick profile tries fewer cases.")
@@ -63,7 +64,9 @@ def summarise(
         limits=target.limits,
         caveats=(*([interrupted] if interrupted else []), *caveats),
         left_out=target.left_out,
-        selected=len(checks) if settings.only else 0,
+        selected=len(checks)
+        if settings.only or (settings.stop and len(checks) < len(order))
+        else 0,
         command=command,
         seconds=round(seconds, 2),
     )

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 PREFIX = "dcp-conformance-"
+_REMOVALS = 100
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 _held: dict["Scratch", int] = {}
@@ -33,10 +34,13 @@ class Scratch:
         return self
 
     def remove(self) -> None:
-        with suppress(OSError):
-            _empty(self._descriptor(), PurePath(), ())
-        with suppress(OSError):
-            os.rmdir(self.path)  # which takes nothing but an empty folder
+        for _ in range(_REMOVALS):  # a worker of a run that was killed may still be writing
+            with suppress(OSError):
+                _empty(self._descriptor(), PurePath(), ())
+            with suppress(OSError):
+                os.rmdir(self.path)  # which takes nothing but an empty folder
+            if not os.path.lexists(self.path):
+                break
         with suppress(KeyError, OSError):
             os.close(_held.pop(self))
 

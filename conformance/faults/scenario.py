@@ -268,7 +268,10 @@ def clean_run(scenario: Scenario[Any]) -> CleanRun:
             ended = driver.inject(None, job, folder, partial(scenario.act, folder, None))
         log, end = driver.medium.injector.log(), look()
         changed = {n for n, entry in end.items() if before.get(n) != entry}
-        sizes = {size for n, size in area.sizes().items() if sized.get(n) != size or n in changed}
+        now = area.sizes()
+        sizes = {size for n, size in now.items() if sized.get(n) != size or n in changed}
+        if not (sizes or scenario.is_listed):  # each file was rewritten at its old size
+            sizes = set(now.values())
         seen = (folder, before, log, end, sizes, ended.value)
         scenario.verify(CleanRun(scenario, *seen))
         return seen

@@ -30,7 +30,7 @@ def host():
 def run_checks(host):
     """Run the checks that match some patterns, and return their results by id."""
 
-    def run(target, *only, scripts=False, pick=None, **options):
+    def run(target, *only, scripts=False, **options):
         name = TargetName(target) if isinstance(target, str) else target
         settings = Settings(only=only, **options)
         description = describe(host.site, name, settings)
@@ -40,12 +40,7 @@ def run_checks(host):
             runner.inspect()
             if not scripts:  # trying a reproducer would run a failing check again
                 runner._reproducer = lambda result: ""
-            results = {}
-            for check in filter(pick, description.selected(only)):
-                results[check.id] = runner.run(check)
-                if settings.stop and results[check.id].status == "fail":
-                    break
-            return results
+            return {check.id: runner.run(check) for check in description.selected(only)}
 
     return run
 

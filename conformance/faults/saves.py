@@ -14,7 +14,7 @@ from conformance.drivers.hooks import stepped
 from conformance.drivers.workspace import Attempt
 from conformance.faults.scenario import ALL, CleanRun, Scenario, clean_run
 from conformance.findings import NotRun, Violation, describe
-from conformance.media import hook
+from conformance.media import Feature, hook
 from conformance.media.operations import Effect, Fault
 from conformance.results import Outcome, Restart
 from conformance.states.comparison import differing, fates, poisoned
@@ -229,10 +229,15 @@ class LargeSave(Save):
             usual = self._small[fault.aim.verb, fault.aim.background]
             ends = (usual + 1, counts[fault.aim.verb] - 1, counts[fault.aim.verb])
             novel = counts[fault.aim.verb] > usual and fault.position in ends[bool(self.items) :]
-            return (novel or fault.aim.size > 1 << 20) and fault.aim.writes and not fault.rare
+            large = in_one_piece or fault.aim.size > 1 << 20
+            return (novel or large) and fault.aim.writes and not fault.rare
 
         is_opaque = any(each.opaque for each in clean.operations)
         counts = Counter(each.verb for each in clean.operations)
+        sent = Counter((e.verb, e.background) for e in clean.operations if e.writes)
+        in_one_piece = (  # so that any request may be the large one
+            self.driver.has(Feature.BUCKETS) and not self.items and not sent - self._small
+        )
         return list(filter(is_wanted, faults))
 
     def most(self, what: str) -> int:

@@ -101,3 +101,10 @@ def test_a_fault_of_released_software_is_found(run_checks, target, check, status
     result = run_checks(target, check)[check]
     assert (result.status, result.outcome) == (status, outcome), result.message
     assert says in result.message
+
+
+@pytest.mark.slow
+def test_a_large_save_in_one_request_is_tried_too(run_checks):
+    pytest.importorskip("s3fs")
+    (result,) = run_checks("fsspec-s3", "crash.large-saves-are-safe").values()
+    assert (result.status, result.trials > 1) == ("pass", True), result.message

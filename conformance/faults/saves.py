@@ -234,7 +234,7 @@ class LargeSave(Save):
 
         is_opaque = any(each.opaque for each in clean.operations)
         counts = Counter(each.verb for each in clean.operations)
-        sent = Counter((e.verb, e.background) for e in clean.operations if e.writes)
+        sent = Counter[object]((e.verb, e.background) for e in clean.operations if e.writes)
         in_one_piece = (  # so that any request may be the large one
             self.driver.has(Feature.BUCKETS) and not self.items and not sent - self._small
         )

@@ -15,6 +15,7 @@ TARGETS = ["accelerate"]
 CHECKS = [
     "manager.crashed-save-is-never-chosen",
     "manager.failed-save-is-never-chosen",
+    "manager.half-deleted-step-is-never-chosen",
     "manager.any-history-resumes",
 ]
 

@@ -10,7 +10,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 TARGETS = ["filesystem-threads"]
-CHECKS = ["crash.failed-write-is-reported"]
+CHECKS = [
+    "crash.failed-write-is-reported",
+    "crash.large-saves-are-safe",
+    "protocol.any-history-loads",
+]
 
 
 class WorkerGoesFirst(dcp.DefaultSavePlanner):

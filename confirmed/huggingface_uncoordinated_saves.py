@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import HuggingFaceStorageReader, HuggingFaceStorageWriter
 
 TARGETS = ["huggingface"]
-CHECKS = ["distributed.uncoordinated-saves"]
+CHECKS = ["distributed.uncoordinated-saves", "distributed.uncoordinated-saves-overlap"]
 
 
 def on_two_ranks(work: Callable[[int, str], None], folder: str) -> list[int | None]:

@@ -17,7 +17,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 TARGETS = ["lightning"]
-CHECKS = ["manager.crashed-save-is-never-chosen"]
+CHECKS = [
+    "manager.crashed-save-is-never-chosen",
+    "manager.failed-save-is-never-chosen",
+    "manager.half-deleted-step-is-never-chosen",
+    "manager.last-good-step-is-kept",
+    "manager.step-can-be-saved-again",
+]
 
 
 def fit(folder: str, steps: int, resume: str | None = None) -> lightning.Trainer:

@@ -1,4 +1,6 @@
-"""Without `scheduler.pt`, a resume silently resets Adam's state."""
+"""If `scheduler.pt` or `optimizer.pt` is missing or cannot be reached, as in a half-deleted step, a
+resume silently resets Adam's state.
+"""
 
 import sys
 import tempfile
@@ -8,7 +10,11 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 TARGETS = ["transformers"]
-CHECKS = ["manager.damaged-step-is-never-partial"]
+CHECKS = [
+    "manager.damaged-step-is-never-partial",
+    "manager.half-deleted-step-is-never-chosen",
+    "manager.failed-resume-loses-nothing",
+]
 
 
 class Model(torch.nn.Linear):

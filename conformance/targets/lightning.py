@@ -1,6 +1,8 @@
 """Lightning's Trainer with a ModelCheckpoint. A save is a call of `fit` for one idle step."""
 
+import importlib
 import os
+from contextlib import suppress
 from typing import Any
 
 import lightning
@@ -9,6 +11,11 @@ import torch._dynamo  # once here, and not for each worker's first optimizer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from conformance.adapter import Location, Manager
+
+# Lightning imports those that are installed at its first save, which would cost each job seconds.
+for _client in ("adlfs", "gcsfs", "s3fs"):
+    with suppress(ImportError):
+        importlib.import_module(_client)
 
 
 class _Module(lightning.LightningModule):  # type: ignore[misc]

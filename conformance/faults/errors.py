@@ -31,6 +31,8 @@ def write_errors(clean: CleanRun) -> Iterator[Fault]:
         for aim in [a for a in aims if a.aim and a.aim.verb == verb and a.aim.background][:1]:
             if aim.aim and not aim.aim.in_child:
                 aims.append(replace(aim, by_name=False, nth=1, background=True))
+                if verb == "item":  # or the calling thread, if it takes any
+                    aims.append(replace(aims[-1], background=False, certain=False))
     for aim in aims:
         if aim.aim and aim.aim.verb == "item":
             yield aim.doing(RAISE, "the planner raised an error {}", lasting=True)

@@ -110,8 +110,12 @@ class Save(Scenario[Reloaded]):
         elif self.copyable:
             self.driver.elsewhere(save_neighbours, host=0)
 
-    def try_act(self, folder: Location, fault: Fault | None) -> BaseException | None:
-        hook.current().share_work(0.25 if fault is None else 5.0 * fault.background)
+    def try_act(
+        self, folder: Location, fault: Fault | None, shared: bool = False
+    ) -> BaseException | None:
+        """If `shared`, worker threads get to their items first, whichever thread the fault hits."""
+        patience = 5.0 if fault and fault.background else 0.25 * (shared or fault is None)
+        hook.current().share_work(patience)
         try:
             writer = self.driver.writer(folder / LOCATION)
         except Violation as refusal:  # a constructor may make the folder
@@ -135,11 +139,11 @@ class Save(Scenario[Reloaded]):
         at_step, few = fault.aim.effect is Effect.STEP, self.driver.profile == "quick"
         if fault.kills:
             return not (few and fault.size is None) or fault.aim.name in _QUICK_STEPS
-        if fault.aim.verb == "item" and not fault.background:
+        if fault.aim.verb == "item" and fault.background is None:
             return not (few or self.world) or fault.position == 2
         if self.world:
             return at_step and not fault.certain
-        return not few or fault.background or (fault.size or 0) > 1
+        return not few or bool(fault.background) or (fault.size or 0) > 1
 
     def restart(self, folder: Location) -> Reloaded:
         return self.driver.elsewhere(lambda: self.reload(folder / LOCATION, self.new), host=0)

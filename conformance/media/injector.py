@@ -28,6 +28,7 @@ class Injector:
         self._waited_since = float("inf")
         self._fault: Fault | None = None
         self._holding: str | None = None
+        self._takes_more = True
         self.arm(None, "", ())
 
     def arm(self, fault: Fault | None, folder: str, pids: Sequence[int]) -> None:
@@ -63,7 +64,12 @@ class Injector:
 
     def hold(self, verb: str = "") -> None:
         """Hold background operations with this verb, or by default all that write."""
-        self._holding, self._waited_since = verb, float("inf")
+        self._holding, self._waited_since, self._takes_more = verb, float("inf"), True
+
+    def let_newcomers_pass(self) -> None:
+        """What is held stays so, and has a whole patience from now."""
+        self._takes_more = False
+        self.give_way()
 
     def release(self) -> None:
         with self._changed:
@@ -97,7 +103,8 @@ class Injector:
         with self._changed:
             self._log.append(operation)
             self._changed.notify_all()
-            self._wait_if_held(operation)
+            if self._takes_more:
+                self._wait_if_held(operation)
             if (fault := self._fault) is None:
                 return ""
             if self._victim is None:

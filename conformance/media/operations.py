@@ -50,7 +50,7 @@ class Fault:
     position: int = 1  # among the operations with that verb
     last: bool = True  # of the operations like `aim`
     by_name: bool = True
-    background: bool = False  # only such operations count
+    background: bool | None = None  # only operations that are so, or that are not, count
     lasting: bool = False  # it befalls each later operation of that verb and name too
     rare: bool = False  # a variant of another fault, for scenarios that are cheap to play
     size: int | None = None  # a limit on the size of files
@@ -78,14 +78,15 @@ class Fault:
             and operation.verb == self.aim.verb
             and (operation.name == self.aim.name or not self.by_name)
             and self.rank in (None, operation.rank)
-            and (operation.background or not self.background)
+            and self.background in (None, operation.background)
         )
 
     def doing(self, action: str, story: str, lasting: bool = False) -> "Fault":
         """The same aim with an action. `story` has {} where the operation is to be named."""
         what = f"{self.aim}" + f" (number {self.nth})" * (self.nth > 1)
-        if self.background and self.aim:
-            what = f"the first {self.aim.verb} on a worker thread"
+        if self.background is not None and self.aim:
+            thread = "a worker thread" if self.background else "the calling thread"
+            what = f"the first {self.aim.verb} on {thread}"
         return replace(self, action=action, story=story.replace("{}", what), lasting=lasting)
 
     def by_position(self) -> "Fault":

@@ -116,14 +116,15 @@ class Retried(LiveSave):
     def act(self, folder: Location, fault: Fault | None) -> Attempt:
         gc.disable()
         injector = self.driver.medium.injector
-        if fault and fault.aim and fault.aim.verb == "item" and not _kept:
+        if holds := bool(fault and fault.aim and fault.aim.verb == "item"):
             injector.hold("item")  # which makes other threads outlive the save, if they can
             injector.give_way()
-        error = self.try_act(folder, fault)
+        error = self.try_act(folder, fault, shared=holds)
         if fault is None:
             return Attempt()
         _kept.append(error)
         injector.lift()
+        injector.let_newcomers_pass()  # so that the retry ends before those threads go on
         again = self.driver.try_save(self.state(3), folder / LOCATION) is None
         return Attempt("It raised." * (error is not None), value=again)
 

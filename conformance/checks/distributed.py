@@ -98,7 +98,8 @@ def replicated(backend: BackendDriver) -> None:
 
 @check(
     "distributed.per-rank-state",
-    likely="Ranks write to one name, or `finish` uses only the coordinator's results.",
+    likely="Ranks write to one name, `finish` uses only the coordinator's results, or a rank reads"
+    " only what it wrote itself.",
     reading=True,
 )
 @on_ranks(3)

@@ -9,7 +9,8 @@ _ORDER = """
 roundtrip.tensors roundtrip.* protocol.*-future protocol.*
 async.returns-before-write async.tensors-are-staged async.values-are-staged async.repeated-saves
 async.conjugate-views async.optimizer-step async.separate-futures async.process-mode
-distributed.shards distributed.* async.shards-are-staged s3.*
+distributed.per-rank-state distributed.replicated distributed.shards distributed.*
+async.shards-are-staged s3.*
 crash.* async.* s3.*-under-faults s3.transient-* s3.uploads-* protocol.any-history-loads
 manager.* storage.*
 """
@@ -38,7 +39,11 @@ _EXPLAINS = {
     "protocol.checkpoint-id": "protocol.reuse protocol.planner-options async.repeated-saves"
     " async.schedules async.*failure-reaches-future protocol.any-history-loads",
     "protocol.reuse": "protocol.planner-options async.repeated-saves protocol.any-history-loads",
-    "protocol.overwrite": "distributed.overwrite protocol.any-history-loads",
+    "protocol.read-future": "protocol.load-planner",
+    "protocol.overwrite": "protocol.newer-save-is-seen distributed.overwrite"
+    " protocol.any-history-loads",
+    "protocol.neighbours-untouched": "protocol.odd-locations",
+    "distributed.per-rank-state": "distributed.*",
     "protocol.partial-reads": "distributed.other-* s3.ranged-reads",
     "async.tensors-are-staged": "async.*",
     "async.repeated-saves": "async.schedules async.*failure-reaches-future async.bounded-memory",

@@ -18,10 +18,13 @@ class Staging(ReferenceWriter, AsyncStager):
     _synchronize_after_execute = False
 
     def stage(self, state_dict):
-        return tree_map(self.copy, state_dict)
+        return tree_map(
+            lambda leaf: self.copy(leaf) if torch.is_tensor(leaf) else copy.deepcopy(leaf),
+            state_dict,
+        )
 
     def copy(self, leaf):
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+        return leaf.detach().clone()
 
 
 @breaks("async.schedules", "wrong-data", LATER)
@@ -36,7 +39,7 @@ class MovesToCpu(Staging):
 @breaks("async.tensors-are-staged", "wrong-data", LATER)
 class SharesScalars(Staging):
     def copy(self, leaf):
-        return leaf if isinstance(leaf, torch.Tensor) and leaf.dim() == 0 else super().copy(leaf)
+        return leaf if leaf.dim() == 0 else super().copy(leaf)
 
 
 @breaks("async.tensors-are-staged", "wrong-data", LATER)
@@ -88,9 +91,9 @@ class CannotBePickledAfterUse(ReferenceWriter):
 class SynchronisesWithTheWrite(Staging):
     _synchronize_after_execute = True
 
-    def stage(self, state_dict):
+    def __init__(self, path):
+        super().__init__(path)
         self.written = threading.Event()
-        return super().stage(state_dict)
 
     def finish(self, metadata, results):
         super().finish(metadata, results)

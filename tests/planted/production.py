@@ -39,7 +39,7 @@ class IndexesByHash(Writer):
             return super().verified(Proxy(item, storage_index=hash(item.storage_index.fqn)))
 
 
-@breaks("roundtrip.subset", "unloadable", "FileNotFoundError")
+@breaks("roundtrip.tensors", "unloadable", "FileNotFoundError")
 class ReadsOnlyItsOwnHostsFiles(Reader):
     def fetch(self, blob):
         return Path(self.path, f"{blob.address}.{socket.gethostname()}").read_bytes()
@@ -52,11 +52,12 @@ class ReadsOnlyItsOwnHostsFiles(Reader):
 @breaks("distributed.per-rank-state", "wrong-data", "On 3 ranks")
 class NamesFilesByLocalRank(Writer):
     def store(self, shard, payloads):
-        self.names = (f"{os.environ.get('LOCAL_RANK')}-{n}" for n in range(10**6))
+        self.count = 0
         return super().store(shard, payloads)
 
     def name(self):
-        return next(self.names)
+        self.count += 1
+        return f"{os.environ.get('LOCAL_RANK')}-{self.count}"
 
 
 @breaks("protocol.newer-save-is-seen", "wrong-data", "now replaced")

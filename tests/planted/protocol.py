@@ -7,7 +7,8 @@ import os
 import shutil
 
 import torch
-from torch.distributed.checkpoint import Metadata
+from torch.distributed.checkpoint import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import WriteItemType
 
 from reference_impl import ReferenceReader, ReferenceWriter, layout
 from tests.planted import breaks
@@ -67,8 +68,12 @@ class CommitsAtExit(ReferenceWriter):
 @breaks("protocol.save-planner", "wrong-data", "float16")
 class BypassesResolveData(ReferenceWriter):
     def write_data(self, plan, planner):
-        direct = Proxy(planner, resolve_data=lambda item: planner.state_dict[item.index.fqn])
-        return super().write_data(plan, direct)
+        def resolve_data(item):
+            if item.type == WriteItemType.TENSOR:
+                return planner.state_dict[item.index.fqn]
+            return planner.resolve_data(item)
+
+        return super().write_data(plan, Proxy(planner, resolve_data=resolve_data))
 
 
 @breaks("protocol.save-planner", "refused", "drops an item")
@@ -123,8 +128,14 @@ class ServesEachChunkOnce(ReferenceReader):
 
 @breaks("protocol.bytes-are-opaque", "wrong-data", "not a pickle")
 class TrimsPadding(ReferenceReader):
-    def _deliver(self, item, data, planner):
-        planner.load_bytes(item, io.BytesIO(bytes(data).rstrip(b"\0")))
+    """Of what is not a zip file, as all that torch.save writes is."""
+
+    def read_data(self, plan, planner):
+        def load_bytes(item, stream):
+            data = stream.getvalue()
+            planner.load_bytes(item, io.BytesIO(data if data[:2] == b"PK" else data.rstrip(b"\0")))
+
+        return super().read_data(plan, Proxy(planner, load_bytes=load_bytes))
 
 
 @breaks("protocol.metadata-recovered", "other", "bfloat16.*read back as.*float32")
@@ -132,7 +143,8 @@ class ForgetsDtypes(ReferenceReader):
     def read_metadata(self):
         metadata = super().read_metadata()
         for entry in metadata.state_dict_metadata.values():
-            entry.properties.dtype = torch.float32
+            if isinstance(entry, TensorStorageMetadata):
+                entry.properties.dtype = torch.float32
         return metadata
 
 

@@ -4,6 +4,7 @@ import re
 import zlib
 
 import torch
+from torch.distributed.checkpoint.planner import LoadItemType
 
 from conformance.states.tensors import bits
 from reference_impl import ReferenceReader, ReferenceWriter
@@ -49,7 +50,8 @@ class SkipsScalars(ReferenceReader):
 @breaks("roundtrip.empty-tensors", "unloadable", "Missing key")
 class DropsEmptyTensors(ReferenceWriter):
     def finish(self, metadata, results):
-        kept = {k: v for k, v in metadata.state_dict_metadata.items() if 0 not in v.size}
+        entries = metadata.state_dict_metadata.items()
+        kept = {key: entry for key, entry in entries if 0 not in getattr(entry, "size", ())}
         super().finish(dataclasses.replace(metadata, state_dict_metadata=kept), results)
 
 
@@ -118,7 +120,7 @@ class ShortensKeys(Deduplicating):
 @breaks("roundtrip.many-items", "wrong-data", "'w1000' was left untouched")
 class ReadsOneBatch(ReferenceReader):
     def read_data(self, plan, planner):
-        items = sorted(plan.items, key=lambda item: int(item.dest_index.fqn[1:]))
+        items = sorted(plan.items, key=lambda item: item.dest_index.fqn.zfill(9))
         return super().read_data(Proxy(plan, items=items[:1000]), planner)
 
 
@@ -151,9 +153,12 @@ class FillsAReshapedCopy(ReferenceReader):
 @breaks("roundtrip.into-another-dtype", "wrong-data", "differs first")
 class DecodesWithTargetDtype(ReferenceReader):
     def _deliver(self, item, data, planner):
-        stored, target = torch.load(io.BytesIO(data)), planner.resolve_tensor(item)
-        same_width = stored.dtype.itemsize == target.dtype.itemsize
-        target.copy_(stored.view(target.dtype) if same_width else stored)
+        if item.type != LoadItemType.BYTE_IO:
+            stored, target = torch.load(io.BytesIO(data)), planner.resolve_tensor(item)
+            if stored.dtype != target.dtype and stored.dtype.itemsize == target.dtype.itemsize:
+                target.copy_(stored.view(target.dtype))
+                return
+        super()._deliver(item, data, planner)
 
 
 @breaks("roundtrip.source-unchanged", "wrong-data", "became")

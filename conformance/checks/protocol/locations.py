@@ -74,6 +74,36 @@ def reuse(backend: BackendDriver) -> None:
         backend.trial(turn)
 
 
+def save_or_keep(
+    backend: BackendDriver, state: State, at: Location, old: State | None
+) -> State | None:
+    """Save over `old`, and return whichever of the two the location must now hold."""
+    return state if backend.try_save(state, at) is None else old
+
+
+@check(
+    "protocol.overwrite",
+    likely="Files that exist are skipped, appended to or not truncated, or old ones are still read."
+    " To refuse, raise before anything is written.",
+)
+def overwrite(backend: BackendDriver) -> None:
+    """Saving over a checkpoint gives the new one, or is refused and leaves the old one whole."""
+    holds: State | None = generation(1)
+    at = backend.round_trip(generation(1))
+    for story, state in {
+        "new values": generation(3),
+        "the keys in another order": generation(4),
+        "fewer and smaller tensors": other_layout(5),
+        "more and larger tensors": generation(6, items=6, size=1024),
+    }.items():
+        holds = save_or_keep(backend, state, at, holds)
+        assert holds is not None
+        with after(f"A save with {story} {'returned' if holds is state else 'was refused'}."):
+            backend.must_load(holds, at)
+            backend.must_list(holds, at)
+        backend.trial(story)
+
+
 @check(
     "protocol.newer-save-is-seen",
     likely="Metadata, a listing or file content is cached by path for the life of the process.",
@@ -143,36 +173,6 @@ def validate_checkpoint_id(backend: BackendDriver) -> None:
         backend.trial(call)
 
 
-def save_or_keep(
-    backend: BackendDriver, state: State, at: Location, old: State | None
-) -> State | None:
-    """Save over `old`, and return whichever of the two the location must now hold."""
-    return state if backend.try_save(state, at) is None else old
-
-
-@check(
-    "protocol.overwrite",
-    likely="Files that exist are skipped, appended to or not truncated, or old ones are still read."
-    " To refuse, raise before anything is written.",
-)
-def overwrite(backend: BackendDriver) -> None:
-    """Saving over a checkpoint gives the new one, or is refused and leaves the old one whole."""
-    holds: State | None = generation(1)
-    at = backend.round_trip(generation(1))
-    for story, state in {
-        "new values": generation(3),
-        "the keys in another order": generation(4),
-        "fewer and smaller tensors": other_layout(5),
-        "more and larger tensors": generation(6, items=6, size=1024),
-    }.items():
-        holds = save_or_keep(backend, state, at, holds)
-        assert holds is not None
-        with after(f"A save with {story} {'returned' if holds is state else 'was refused'}."):
-            backend.must_load(holds, at)
-            backend.must_list(holds, at)
-        backend.trial(story)
-
-
 def stay_apart(backend: BackendDriver, names: Sequence[str], *, may_refuse: bool) -> Location:
     """Save to each name in one folder, and then over each; all must load after every round.
 
@@ -211,6 +211,30 @@ ODD_NAMES = (
 
 
 @check(
+    "protocol.neighbours-untouched",
+    likely="Clean-up matches by prefix, or something is kept in the parent under a fixed name.",
+)
+def neighbours_untouched(backend: BackendDriver) -> None:
+    """A save disturbs no other checkpoint or file in its parent folder.
+
+    Names such as LOCATION.tmp are not tried, so that a backend may stage its work there.
+    """
+    stay_apart(backend, ("step-1", "step-10", "step-1.5", "step-1-best", "step"), may_refuse=False)
+    if not backend.has(Feature.FILES):
+        return
+    folder = backend.folder()
+    foreign = {name: Stored(b"mine") for name in ("notes.txt", "step-1.log", "step-10/notes.txt")}
+    backend.area(folder).restore(foreign)
+    backend.save(generation(1), folder / "step-1")
+    backend.try_save(generation(2), folder / "step-1")
+    now = backend.area(folder).snapshot()
+    for name in foreign:
+        intact = name in now and now[name].data == b"mine"
+        require(intact, f"Saves to 'step-1' deleted or changed {name!r}.", Outcome.UNLOADABLE)
+        backend.trial(name)
+
+
+@check(
     "protocol.odd-locations",
     likely="The location is treated as a glob, a URL or a shell word.",
     unless=Feature.BUCKETS,
@@ -233,30 +257,6 @@ def odd_locations(backend: BackendDriver) -> None:
                 backend.must_load(generation(1), replace(folder, uri=name))
                 if not name.endswith("/"):
                     backend.must_load(generation(1), folder / same)
-        backend.trial(name)
-
-
-@check(
-    "protocol.neighbours-untouched",
-    likely="Clean-up matches by prefix, or something is kept in the parent under a fixed name.",
-)
-def neighbours_untouched(backend: BackendDriver) -> None:
-    """A save disturbs no other checkpoint or file in its parent folder.
-
-    Names such as LOCATION.tmp are not tried, so that a backend may stage its work there.
-    """
-    stay_apart(backend, ("step-1", "step-10", "step-1.5", "step-1-best", "step"), may_refuse=False)
-    if not backend.has(Feature.FILES):
-        return
-    folder = backend.folder()
-    foreign = {name: Stored(b"mine") for name in ("notes.txt", "step-1.log", "step-10/notes.txt")}
-    backend.area(folder).restore(foreign)
-    backend.save(generation(1), folder / "step-1")
-    backend.try_save(generation(2), folder / "step-1")
-    now = backend.area(folder).snapshot()
-    for name in foreign:
-        intact = name in now and now[name].data == b"mine"
-        require(intact, f"Saves to 'step-1' deleted or changed {name!r}.", Outcome.UNLOADABLE)
         backend.trial(name)
 
 

@@ -2,7 +2,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -27,12 +27,13 @@ def host():
 
 
 @pytest.fixture(scope="session")
-def run_checks(host):
-    """Run the checks that match some patterns, and return their results by id."""
+def open_runner(host):
+    """A runner for a target, with the settings that are given."""
 
-    def run(target, *only, scripts=False, **options):
+    @contextmanager
+    def opened(target, *, scripts=False, **options):
         name = TargetName(target) if isinstance(target, str) else target
-        settings = Settings(only=only, **options)
+        settings = Settings(**options)
         description = describe(host.site, name, settings)
         with ExitStack() as stack:
             site = site_with_server(stack, host, name, settings, description)
@@ -40,7 +41,18 @@ def run_checks(host):
             runner.inspect()
             if not scripts:  # trying a reproducer would run a failing check again
                 runner._reproducer = lambda result: ""
-            return {check.id: runner.run(check) for check in description.selected(only)}
+            yield runner
+
+    return opened
+
+
+@pytest.fixture(scope="session")
+def run_checks(open_runner):
+    """Run the checks that match some patterns, and return their results by id."""
+
+    def run(target, *only, **options):
+        with open_runner(target, only=only, **options) as runner:
+            return {check.id: runner.run(check) for check in runner.description.selected(only)}
 
     return run
 

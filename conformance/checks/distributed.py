@@ -31,7 +31,8 @@ def own(rank: int, number: int = 1) -> State:
 
 @check(
     "distributed.visible-at-once",
-    likely="Data stays in a cache or on the disk of the host that wrote it.",
+    likely="Data stays in a cache or on the disk of the host that wrote it, or only global rank 0"
+    " commits. Go by `is_coordinator`.",
     available=compat.HAS_NO_DIST,
     only_if=has_option("no_dist", "save", "load"),
 )
@@ -229,7 +230,7 @@ def failing_on(culprit: int) -> FailAt:
     "distributed.save-error-reaches-all",
     only_if=lambda adapter: not adapter.save,
     basis=Basis.RELIED_ON,
-    likely="An exception is lost, or cannot be pickled, on a rank that is not the coordinator.",
+    likely="An exception is lost, often on a thread, or cannot be pickled for the other ranks.",
 )
 @on_ranks(2)
 def save_error_reaches_all(backend: BackendDriver) -> None:
@@ -248,7 +249,7 @@ def save_error_reaches_all(backend: BackendDriver) -> None:
     "distributed.load-error-reaches-all",
     only_if=lambda adapter: not adapter.load,
     basis=Basis.RELIED_ON,
-    likely="An exception is lost, or cannot be pickled, on a rank that is not the coordinator.",
+    likely="An exception is lost, often on a thread, or cannot be pickled for the other ranks.",
     reading=True,
 )
 @on_ranks(2)

@@ -8,9 +8,9 @@ _ORDER = """
 *.smoke-test
 roundtrip.tensors roundtrip.* protocol.*-future protocol.*
 async.returns-before-write async.tensors-are-staged async.values-are-staged async.repeated-saves
-async.conjugate-views async.optimizer-step async.separate-futures async.process-mode
+async.conjugate-views async.optimizer-step async.separate-futures
 distributed.per-rank-state distributed.replicated distributed.shards distributed.*
-async.shards-are-staged s3.*
+async.shards-are-staged async.process-mode s3.*
 crash.* async.* s3.*-under-faults s3.transient-* s3.uploads-* protocol.any-history-loads
 manager.* storage.*
 """
@@ -32,20 +32,26 @@ _BLOCKS = {
 _EXPLAINS = {
     "roundtrip.tensors": "roundtrip.*",
     "roundtrip.views": "roundtrip.conjugate-views roundtrip.shared-storage protocol.save-planner",
+    "roundtrip.scalars": "roundtrip.resumes-training",
     "roundtrip.dtypes": "async.tensors-are-staged",
     "roundtrip.non-tensor-values": "protocol.bytes-are-opaque async.values-are-staged",
-    "roundtrip.many-items": "crash.many-items-are-safe",
+    "roundtrip.many-items": "s3.listing-pages crash.many-items-are-safe",
     "roundtrip.sizes": "s3.multipart-sizes crash.large-saves-are-safe",
     "protocol.checkpoint-id": "protocol.reuse protocol.planner-options async.repeated-saves"
     " async.schedules async.*failure-reaches-future protocol.any-history-loads",
     "protocol.reuse": "protocol.planner-options async.repeated-saves protocol.any-history-loads",
     "protocol.read-future": "protocol.load-planner",
     "protocol.overwrite": "protocol.newer-save-is-seen distributed.overwrite"
-    " protocol.any-history-loads",
-    "protocol.neighbours-untouched": "protocol.odd-locations",
+    " crash.retry-succeeds protocol.any-history-loads",
+    "protocol.neighbours-untouched": "protocol.odd-locations s3.prefix-isolation",
+    "protocol.read-errors-are-raised": "distributed.load-error-reaches-all"
+    " crash.failed-read-is-reported crash.missing-data-is-noticed s3.load-under-faults",
     "distributed.per-rank-state": "distributed.*",
+    "distributed.save-error-reaches-all": "crash.failed-write-is-reported s3.save-under-faults"
+    " async.*failure-reaches-future",
     "protocol.partial-reads": "distributed.other-* s3.ranged-reads",
     "async.tensors-are-staged": "async.*",
+    "async.shards-are-staged": "async.process-mode",
     "async.repeated-saves": "async.schedules async.*failure-reaches-future async.bounded-memory",
     "crash.new-or-nothing": "crash.commit-is-last crash.*-are-safe",
     "crash.commit-is-last": "crash.failed-save-commits-nothing crash.*-are-safe"
@@ -53,6 +59,8 @@ _EXPLAINS = {
     "crash.failed-write-is-reported": "crash.*-are-safe s3.save-under-faults"
     " async.*failure-reaches-future crash.failed-overwrite-keeps-old",
     "manager.resumes-the-newest-step": "manager.*",
+    "manager.failed-save-is-never-chosen": "manager.crashed-* manager.any-history-resumes",
+    "manager.shards-resume-or-are-refused": "manager.each-rank-gets-its-own",
     "manager.crashed-save-is-never-chosen": "manager.*-is-never-chosen manager.last-good-*"
     " manager.any-history-resumes manager.survives-power-loss",
 }

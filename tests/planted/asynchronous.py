@@ -129,7 +129,13 @@ class SharesBuffersBetweenWriters(Staging):
     buffers = {}  # noqa: RUF012
 
     def stage(self, state_dict):
-        return {k: self.buffers.setdefault(k, t.clone()).copy_(t) for k, t in state_dict.items()}
+        def buffered(key, tensor):
+            return self.buffers.setdefault((key, tensor.shape, tensor.dtype), tensor).copy_(tensor)
+
+        staged = super().stage(state_dict).items()
+        return {
+            key: buffered(key, new) if type(new) is torch.Tensor else new for key, new in staged
+        }
 
 
 @breaks("async.bounded-memory", "other", "MiB of memory")

@@ -7,6 +7,7 @@ import shutil
 import torch.distributed as dist
 
 from reference_impl import ReferenceReader, ReferenceWriter
+from reference_impl.layout import CorruptCheckpointError
 from tests.planted import breaks
 from tests.planted.parts import (
     FixedNames,
@@ -22,6 +23,8 @@ libc = ctypes.CDLL(None)
 
 class CommitsFirst(WithStore, ReferenceWriter):
     """Holds its one rank's data in memory, and stores it after the metadata."""
+
+    late = "empty", b""
 
     def replace(self, store):
         @contextlib.contextmanager
@@ -46,7 +49,7 @@ class MetadataBeforeData(CommitsFirst):
 
 @breaks("crash.new-or-nothing", "wrong-data", "wrong data without an error")
 class ReadsWhatIsThere(Forgiving):
-    writer = CommitsFirst
+    writer, forgives = CommitsFirst, (FileNotFoundError, CorruptCheckpointError)
 
 
 @breaks("crash.commit-is-last", "unloadable", r"\(strace\)")

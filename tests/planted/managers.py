@@ -54,9 +54,14 @@ class Plain:
         self.pending = self.pool.submit(self.store, step, self.capture())
 
     def store(self, step, state):
+        self.refuse_if_stored(step)
         self.write(self.folder(step), state)
         self.commit(self.folder(step))
         self.prune()
+
+    def refuse_if_stored(self, step):
+        if (self.folder(step) / "done").exists():
+            raise FileExistsError(f"step {step} is stored")
 
     def write(self, folder, state):
         folder.mkdir(parents=True, exist_ok=True)
@@ -132,7 +137,8 @@ class SortsAsText(Plain):
 @breaks("explicit-step-is-loaded", "wrong-data", r"load\(1\) loaded step 12")
 class MatchesByPrefix(Plain):
     def load(self, step):
-        self.read(max(self.root.glob(f"ckpt_{step}*")))
+        matching = [n for n, _ in self.complete() if str(n).startswith(str(step))]
+        super().load(max(matching, default=step))
 
 
 @breaks("missing-step-is-an-error", "wrong-data", r"did not exist. load\(10\) raised no error")
@@ -276,12 +282,21 @@ class PerRank(Plain):
     def __init__(self, at, states, keep):
         super().__init__(at / f"rank-{dist.get_rank()}", states, keep)
 
+    def commit(self, folder):
+        (folder / "ranks").write_text(str(dist.get_world_size()))
+        super().commit(folder)
+
+    def read(self, folder):
+        if (folder / "ranks").read_text() != str(dist.get_world_size()):
+            raise ValueError("another number of ranks saved this step")
+        super().read(folder)
+
 
 @breaks(
     "ranks-resume-together", "wrong-data", "rank 0 step 30, and rank 1 step 20", distributed=True
 )
 class RanksPickAlone(PerRank):
-    pass
+    read = Plain.read
 
 
 @breaks("one-failed-rank-spoils-the-step", "wrong-data", "rank 1 step 10", distributed=True)

@@ -10,6 +10,7 @@ import socket
 import tempfile
 import time
 import uuid
+import zipfile
 from pathlib import Path
 
 import torch
@@ -76,6 +77,7 @@ class TrustsTheClock(Reader):
 class MovesFromTheTemporaryFolder(Writer):
     def publish(self, manifest):
         self.put(draft := Path(tempfile.gettempdir(), uuid.uuid4().hex), manifest)
+        os.makedirs(self.path, exist_ok=True)
         shutil.move(draft, Path(self.path, "manifest"))
 
 
@@ -90,7 +92,9 @@ class PointsIntoEarlierCheckpoints(Writer):
     def store(self, shard, payloads):
         stored = vars(self).setdefault("stored", {})
         for data in payloads:
-            values = torch.load(io.BytesIO(data)).numpy().tobytes()
+            values = data
+            with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as file:
+                values = tuple(file.read(name) for name in file.namelist() if "_id" not in name)
             if values not in stored:
                 stored[values] = Path(self.path, self.name()), data
                 self.put(*stored[values])
@@ -101,7 +105,9 @@ class PointsIntoEarlierCheckpoints(Writer):
 class SkipsWhatItsVersionCallsUnchanged(Writer):
     def encode(self, value):
         cache = vars(self).setdefault("cache", {})
-        return cache.setdefault((id(value), value._version), super().encode(value))
+        if not torch.is_tensor(value):
+            return super().encode(value)
+        return cache.setdefault((value, value._version), super().encode(value))
 
 
 @breaks("protocol.any-history-loads", "unloadable", "A new process loaded step-1")
@@ -262,7 +268,7 @@ class VerifiesOnlyWholeItems(Reader):
     checksums = True
 
     def verified(self, item):
-        whole = self.sizes[item.storage_index.fqn].size == item.lengths
+        whole = getattr(self.sizes[item.storage_index.fqn], "size", item.lengths) == item.lengths
         return super().verified(item) if whole else self.fetch(self.blobs[item.storage_index])
 
     def set_up_storage_reader(self, metadata, is_coordinator, *args, **kwargs):

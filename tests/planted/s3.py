@@ -82,7 +82,7 @@ class ClearsByGlob(Clearing):
 @breaks("s3.odd-names", "wrong-data", "at 'run'")
 class ParsesAsUrl(ReferenceWriter):
     def reset(self, checkpoint_id=None):
-        url = urllib.parse.urlsplit(checkpoint_id)
+        url = urllib.parse.urlsplit(checkpoint_id or self.checkpoint_id)
         super().reset(f"s3://{url.netloc}{url.path}")
 
 

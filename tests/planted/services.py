@@ -7,7 +7,7 @@ import struct
 import torch
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from tests.correct import rpc
+from tests.correct import common, rpc
 from tests.planted import plant
 
 
@@ -45,7 +45,10 @@ class RawWriter(rpc.Writer):
     checksums = False
 
     def encode(self, value):
-        return value.getvalue() if isinstance(value, io.BytesIO) else value.numpy().tobytes()
+        if isinstance(value, io.BytesIO):
+            return value.getvalue()
+        flat = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).reshape(-1)
+        return flat.view(torch.uint8).numpy().tobytes()
 
 
 class TakesWhatComes(rpc.Reader):
@@ -58,11 +61,18 @@ class TakesWhatComes(rpc.Reader):
         stream.readinto(answer := bytearray(struct.unpack(">Q", stream.read(8))[0]))
         return bytes(answer)
 
+    def read_metadata(self, *args, **kwargs):
+        self.metadata = super().read_metadata(*args, **kwargs)
+        return self.metadata
+
     def deliver(self, item, data, planner):
-        assert item.type != LoadItemType.BYTE_IO
-        target = planner.resolve_tensor(item)
-        target.copy_(torch.frombuffer(bytearray(data), dtype=target.dtype).view(target.shape))
-        planner.commit_tensor(item, target)
+        if item.type != LoadItemType.BYTE_IO:
+            stored = self.metadata.state_dict_metadata[item.storage_index.fqn]
+            shape = next(c.sizes for c in stored.chunks if c.offsets == item.storage_index.offset)
+            tensor = torch.empty(shape, dtype=stored.properties.dtype)
+            io.BytesIO(data).readinto(tensor.view(-1).view(torch.uint8).numpy())
+            data = common.Writer.encode(self, tensor)
+        super().deliver(item, data, planner)
 
 
 short = rpc.adapter("short", RawWriter, TakesWhatComes, filesystem=None)

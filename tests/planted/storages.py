@@ -258,12 +258,14 @@ plant("storage.async-checkpoints-round-trip", "refused", "pickle", "unpicklable"
 @breaks("killed-save-is-new-or-nothing", "unloadable", "Killed after rename.*A resume raised")
 class SetsNeighboursAside(Local):
     def rename(self, source, target, **options):
-        aside = [each for each in target.parent.iterdir() if each != source]
+        aside = [each for each in target.parent.iterdir() if each not in (source, target)]
         for each in aside:
             each.rename(f"{each}.aside")
-        super().rename(source, target, **options)
-        for each in aside:
-            os.rename(f"{each}.aside", each)
+        try:
+            super().rename(source, target, **options)
+        finally:
+            for each in aside:
+                os.rename(f"{each}.aside", each)
 
 
 @breaks("failed-delete-is-reported", "wrong-data", "It returned, and .* stayed")
@@ -283,26 +285,28 @@ class KeepsOneHandleOfAFile(Local):
         return Borrowed(vars(self).setdefault("files", {}).setdefault(path, io.FileIO(path)))
 
 
-def ignoring_refused_keys(at):
-    from reference_impl.native_s3 import S3StorageConfig
+@dataclass
+class IgnoresRefusedKeys(StorageConfig):
+    endpoint_url: str
 
-    class Ignoring(S3StorageConfig):
-        def create_storage(self):
-            storage, s3 = super().create_storage(), boto3.client("s3")
+    def create_storage(self):
+        from reference_impl.native_s3 import S3StorageConfig
 
-            def rmdir(path):
-                bucket, _, key = storage.remap_path(path).removeprefix("s3://").partition("/")
-                listed = s3.list_objects_v2(Bucket=bucket, Prefix=f"{key}/")["Contents"]
-                keys = [{"Key": entry["Key"]} for entry in listed]
-                s3.delete_objects(Bucket=bucket, Delete={"Objects": keys})
+        storage = S3StorageConfig(endpoint_url=self.endpoint_url).create_storage()
+        s3 = boto3.client("s3")
 
-            storage.rmdir = rmdir
-            return storage
+        def rmdir(path):
+            bucket, _, key = storage.remap_path(path).removeprefix("s3://").partition("/")
+            pages = s3.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=bucket, Prefix=f"{key}/"):
+                if keys := [{"Key": entry["Key"]} for entry in page.get("Contents", ())]:
+                    s3.delete_objects(Bucket=bucket, Delete={"Objects": keys})
 
-    return Ignoring(endpoint_url=at.endpoint_url)
+        storage.rmdir = rmdir
+        return storage
 
 
-bulk = Storage(name="bulk", medium="s3", config=ignoring_refused_keys)
+bulk = Storage(name="bulk", medium="s3", config=lambda at: IgnoresRefusedKeys(at.endpoint_url))
 plant(
     "storage.failed-delete-is-reported", "wrong-data", r"one 200 .*\['step/sub/c'\] stayed", "bulk"
 )

@@ -7,6 +7,8 @@ import uuid
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from tests.planted.managers import PerRank, Plain, breaks
 
@@ -59,9 +61,9 @@ class TakesTheModelsStateOnce(Plain):
 @breaks("shards-resume-or-are-refused", "wrong-data", "and 1 resumed.*exp_avg", distributed=True)
 class StoresLocalShards(PerRank):
     def capture(self):
-        state = super().capture()
-        state["optimizer"]["exp_avg"] = state["optimizer"]["exp_avg"].to_local()
-        return state
+        return tree_map_only(DTensor, DTensor.to_local, super().capture())
+
+    read = Plain.read
 
 
 @breaks("each-rank-gets-its-own", "wrong-data", "own random state.*rank 1", distributed=True)
@@ -95,17 +97,27 @@ class DeletesWhatItCannotRead(Plain):
 @breaks("damaged-step-is-never-partial", "wrong-data", "was deleted. A resume returned, but")
 class SkipsMissingParts(Plain):
     def read(self, folder):
+        if "done" not in (present := os.listdir(folder)):
+            raise FileNotFoundError(folder)
         for key, part in self.states.items():
-            if (folder / f"{key}.pt").exists():
+            if f"{key}.pt" in present:
                 part.load_state_dict(torch.load(folder / f"{key}.pt"))
 
 
 @breaks("damaged-step-is-never-partial", "wrong-data", "latest was cut.*A resume loaded nothing")
 class TakesAnEmptyPointerForNone(Plain):
+    def refuse_if_stored(self, step):
+        if self.latest() == self.folder(step):
+            super().refuse_if_stored(step)
+
     def commit(self, folder):
         super().commit(folder)
         (self.root / "draft").write_text(folder.name)
         os.replace(self.root / "draft", self.root / "latest")
+
+    def delete(self, folder):
+        if folder != self.latest():
+            super().delete(folder)
 
     def latest(self):
         name = (self.root / "latest").exists() and (self.root / "latest").read_text()
@@ -116,7 +128,8 @@ class TakesAnEmptyPointerForNone(Plain):
 @breaks("survives-power-loss", "wrong-data", "never fsynced. A resume loaded step 30")
 @breaks("two-jobs-lose-nothing", "wrong-data", r"was paused before open.*\(take 2\)")
 class RewritesInPlace(Plain):
-    pass
+    def refuse_if_stored(self, step):
+        pass
 
 
 @breaks("file-times-do-not-matter", "unloadable", r"file times.*load\(10\) raised")

@@ -135,8 +135,8 @@ def failed_save_is_reported(manager: ManagerDriver) -> None:
 
 @check(
     "manager.failed-save-is-never-chosen",
-    likely="The step is published in a `finally`, or stays in a list that the manager keeps in"
-    " memory.",
+    likely="A step counts once its folder exists, is published in a `finally`, or stays in a list"
+    " that the manager keeps in memory.",
     shares=SHARED,
 )
 def failed_save_is_never_chosen(manager: ManagerDriver) -> None:

@@ -110,6 +110,27 @@ def writes_any_buffer(storage: StorageDriver) -> None:
 
 
 @storage_check(
+    "storage.streams-write-any-pieces",
+    basis=Basis.RELIED_ON,
+    likely="A write is short, its buffer is kept uncopied, or the tail is not flushed on exit.",
+)
+def streams_write_any_pieces(storage: StorageDriver) -> None:
+    """When a write stream's `with` block ends, the file holds every piece, in order."""
+    shelf, names = storage.shelf(), itertools.count()
+
+    def test(lengths: list[int]) -> None:
+        pieces = [payload(length, seed) for seed, length in enumerate(lengths)]
+        for method in ("stream_write", "get_write_stream"):
+            with after(f"{method}() got pieces of {lengths} bytes."):
+                write_pieces(shelf, name := f"file-{next(names)}", pieces, method)
+                shelf.must_read(name, b"".join(pieces))
+
+    large = storage.by_profile([], [[3, 6 * MIB, 5, 3 * MIB + 1, 7]])
+    fixed = [[], [0], [1, 1], [30, 0, 4096, 4097, 2], [70_000, 70_000, 1], *large]
+    for_all(storage, test, fixed, st.lists(st.integers(0, 10_000), max_size=6), (2, 4, 100))
+
+
+@storage_check(
     "storage.writes-replace",
     basis=Basis.RELIED_ON,
     likely="The file is opened without truncation, or a cache outlives the write.",
@@ -130,27 +151,6 @@ def writes_replace(storage: StorageDriver) -> None:
                 reader.must_read("file", data)
                 told = reader.call("getsize", "file")
                 require(told == size, f"getsize() gave {told!r}.", Outcome.WRONG_DATA)
-
-
-@storage_check(
-    "storage.streams-write-any-pieces",
-    basis=Basis.RELIED_ON,
-    likely="A write is short, its buffer is kept uncopied, or the tail is not flushed on exit.",
-)
-def streams_write_any_pieces(storage: StorageDriver) -> None:
-    """When a write stream's `with` block ends, the file holds every piece, in order."""
-    shelf, names = storage.shelf(), itertools.count()
-
-    def test(lengths: list[int]) -> None:
-        pieces = [payload(length, seed) for seed, length in enumerate(lengths)]
-        for method in ("stream_write", "get_write_stream"):
-            with after(f"{method}() got pieces of {lengths} bytes."):
-                write_pieces(shelf, name := f"file-{next(names)}", pieces, method)
-                shelf.must_read(name, b"".join(pieces))
-
-    large = storage.by_profile([], [[3, 6 * MIB, 5, 3 * MIB + 1, 7]])
-    fixed = [[], [0], [1, 1], [30, 0, 4096, 4097, 2], [70_000, 70_000, 1], *large]
-    for_all(storage, test, fixed, st.lists(st.integers(0, 10_000), max_size=6), (2, 4, 100))
 
 
 def take(stream: Any, count: int, *, into: bool) -> bytes:

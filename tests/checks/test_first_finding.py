@@ -1,0 +1,54 @@
+"""The first finding that a user is shown leads to the planted mistake."""
+
+import re
+
+import pytest
+
+from conformance.checks import catalogue
+from conformance.results import Status
+from conformance.run.causes import grouped
+from tests.planted import all_faults
+
+# class: (a simpler check that meets its mistake first, the words of that finding that name it)
+SIMPLER = {
+    "CachesSizes": ("storage.writes-replace", "getsize.*a cache outlives the write"),
+    "CommitsOnGlobalRankZero": ("distributed.visible-at-once", "only global rank 0 commits"),
+    "KeepsOneHandleOfAFile": ("storage.writes-replace", "read.*a cache outlives the write"),
+    "KeepsStreamsInMemory": ("storage.streams-write-any-pieces", "stream_write.*not flushed"),
+    "RanksPickAlone": ("manager.shards-resume-or-are-refused", "loads the file of its own number"),
+    "RecyclesItsOldestFiles": ("roundtrip.many-items", "FileNotFoundError.*a queue has a limit"),
+    "SwallowsLoadErrors": ("protocol.read-errors-are-raised", "exception while reading is caught"),
+}
+
+
+def class_of(fault):
+    return fault.target.partition(":")[2].partition(".")[0]
+
+
+def first_failure(runner, before):
+    for check in runner.description.checks:
+        if check.id == before:
+            break
+        if not check.guarantee and (result := runner.run(check)).status is Status.FAIL:
+            return result
+    return None
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("fault", all_faults(), ids=lambda f: f"{f.check}-{class_of(f)}")
+def test_it_is_the_faults_own_check_or_a_simpler_one_with_the_same_cause(open_runner, fault):
+    check = catalogue()[fault.check]
+    claims = (check.info.guarantee,) if check.info.guarantee else ()
+    with open_runner(fault.target, profile="quick", claims=claims, timeout=fault.timeout) as runner:
+        first = first_failure(runner, before=fault.check)
+        own_checks = {each.check for each in all_faults() if class_of(each) == class_of(fault)}
+        if first is None or first.id in own_checks:
+            return  # test_planted.py shows that its own check fails
+        told = f"{first.id}: {first.message} {first.likely}"
+        if class_of(fault) in SIMPLER:
+            simpler, words = SIMPLER[class_of(fault)]
+            assert first.id == simpler, told
+            assert re.search(words, f"{told} {first.traceback}"), told
+        else:
+            assert grouped([first, runner.run(check.info)])[1].same_cause_as == first.id, told

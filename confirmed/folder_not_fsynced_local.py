@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 TARGETS = ["filesystem", "filesystem-threads", "fsspec", "huggingface"]
-CHECKS = ["crash.survives-power-loss"]
+CHECKS = ["crash.survives-power-loss", "crash.any-power-loss-is-safe"]
 PAIRS = {
     "filesystem": (dcp.FileSystemWriter, dcp.FileSystemReader),
     "filesystem-threads": (

@@ -11,7 +11,7 @@ from megatron.core.dist_checkpointing.strategies import async_utils, filesystem_
 from megatron.core.dist_checkpointing.strategies import state_dict_saver as saver
 
 TARGETS = ["megatron"]
-CHECKS = ["crash.survives-power-loss"]
+CHECKS = ["crash.survives-power-loss", "crash.any-power-loss-is-safe"]
 
 # Megatron asks for a GPU even if all tensors are on the CPU.
 torch.cuda.synchronize, torch.cuda.current_device = lambda: None, lambda: "cpu"

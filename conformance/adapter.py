@@ -134,6 +134,7 @@ class Backend(Target):
         "bounded-memory",
         "relocatable",
         "result-per-item",
+        "power-safe",
     )
 
     writer: Callable[[Location], Any]

@@ -58,6 +58,7 @@ _EXPLAINS = {
     " manager.resumes-on-this-backend",
     "crash.failed-write-is-reported": "crash.*-are-safe s3.save-under-faults"
     " async.*failure-reaches-future crash.failed-overwrite-keeps-old",
+    "crash.survives-power-loss": "crash.any-power-loss-is-safe",
     "manager.resumes-the-newest-step": "manager.*",
     "manager.failed-save-is-never-chosen": "manager.crashed-* manager.any-history-resumes",
     "manager.shards-resume-or-are-refused": "manager.each-rank-gets-its-own",

@@ -1,16 +1,22 @@
-"""Power fails just as the action has returned: after a clean run, and after a failed fsync."""
+"""Power fails in the middle of an action, or as it returns, also after a failed fsync."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from conformance.faults.scenario import CleanRun, CrashState, Series
 from conformance.findings import Violation
 from conformance.media.operations import Fault
-from conformance.media.snapshots import content
+from conformance.media.snapshots import Recording, Snapshot, content
 from conformance.results import Outcome
 
 
 def power_loss(clean: CleanRun) -> Iterator[Series]:
     yield _series(clean, None)
+
+
+def power_loss_midway(clean: CleanRun) -> Iterator[Series]:
+    """Just before each fsync, when the most is at stake."""
+    recording = _record(clean, None)
+    yield Series(recording.tier, "Power failed {}", _states(clean, recording.earlier_losses))
 
 
 def power_loss_after_errors(clean: CleanRun) -> Iterator[Series]:
@@ -24,12 +30,21 @@ def power_loss_after_errors(clean: CleanRun) -> Iterator[Series]:
                     raise
 
 
-def _series(clean: CleanRun, fault: Fault | None) -> Series:
+def _record(clean: CleanRun, fault: Fault | None) -> Recording:
     with clean.replay(fault) as replay:
         recording = clean.driver.medium.lose_power(*replay)
     clean.driver.forget()
-    first_told = {content(left): (story, left) for story, left in reversed(recording.power_losses)}
-    states = [CrashState(story, clean.folder, left) for story, left in first_told.values()][::-1]
+    return recording
+
+
+def _states(clean: CleanRun, losses: Sequence[tuple[str, Snapshot]]) -> list[CrashState]:
+    first_told = {content(left): (story, left) for story, left in reversed(losses)}
+    return [CrashState(story, clean.folder, left) for story, left in first_told.values()][::-1]
+
+
+def _series(clean: CleanRun, fault: Fault | None) -> Series:
+    recording = _record(clean, fault)
+    states = _states(clean, recording.power_losses)
     done = [step.operation for step in recording.steps[: recording.returned] if not step.torn]
     done.append("the save returns   <== power fails")
     before = f"In it, {fault}, and the save returned. " * bool(fault)

@@ -1,5 +1,6 @@
 """The scenarios of a backend: a first save, an overwrite, and a load."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -182,6 +183,32 @@ def first_saves(backend: BackendDriver) -> list[Save]:
 
 def overwrites(backend: BackendDriver) -> list[Save]:
     return [Save(backend, world, overwrite=True) for world in backend.worlds(0, 2)]
+
+
+@dataclass(frozen=True)
+class SaveInNewFolder(Save):
+    """The location's parent does not exist yet, or the location has only just been made."""
+
+    premade: bool = False  # with no fsync, as by a trainer or by a save that was killed
+
+    @property
+    def title(self) -> str:
+        where = "a folder that its caller has just made" if self.premade else "a new parent folder"
+        return f"a first save into {where}"
+
+    def act(self, folder: Location, fault: Fault | None) -> object:
+        if self.premade:
+            os.mkdir((folder / LOCATION).uri)
+        return super().act(self._parent(folder), fault)
+
+    def restart(self, folder: Location) -> Reloaded:
+        return super().restart(self._parent(folder))
+
+    def must_restart(self, folder: Location) -> None:
+        super().must_restart(self._parent(folder))
+
+    def _parent(self, folder: Location) -> Location:
+        return folder if self.premade else folder / "run"
 
 
 class LiveSave(Save):

@@ -1,7 +1,7 @@
 """A copy of everything that is stored under one folder or S3 prefix."""
 
 import re
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -78,6 +78,7 @@ class Recording:
     steps: list[Step]
     returned: int  # how many steps had happened when the action returned
     power_losses: list[tuple[str, Snapshot]]  # what may be left if power fails just then
+    earlier_losses: Sequence[tuple[str, Snapshot]] = ()  # and if it fails before an fsync
 
 
 def tears(offset: int, length: int) -> list[int]:

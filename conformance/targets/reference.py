@@ -12,7 +12,7 @@ _ANYWHERE = {
     "result-per-item",
 }
 
-# `durable` is measured but not claimed: a claim would make the verdict depend on strace.
+# `durable` and `power-safe` are not claimed: a claim would make the verdict depend on strace.
 local = Backend(
     name="reference",
     writer=lambda at: ReferenceWriter(at.uri),

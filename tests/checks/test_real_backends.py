@@ -30,13 +30,13 @@ def report_of(cli, tmp_path):
 
 @pinned
 @pytest.mark.slow
-def test_torchs_own_classes_are_conformant_without_the_three_guarantees(report_of):
+def test_torchs_own_classes_are_conformant_without_crash_guarantees(report_of):
     module = "torch.distributed.checkpoint"
     report = report_of(
         "--writer", f"{module}:FileSystemWriter", "--reader", f"{module}:FileSystemReader"
     )
     lacking = {name for name, held in report["guarantees"].items() if held is False}
-    assert lacking - {"durable"} == {"atomic-overwrite", "detects-corruption"}
+    assert lacking - {"durable", "power-safe"} == {"atomic-overwrite", "detects-corruption"}
     assert report["guarantees"]["durable"] is (False if shutil.which("strace") else None)
     mixture = next(c for c in report["checks"] if c["id"] == "crash.overwrite-is-atomic")
     assert (mixture["status"], mixture["outcome"]) == ("absent", "wrong-data")
@@ -49,7 +49,7 @@ def test_torchs_own_classes_are_conformant_without_the_three_guarantees(report_o
 def test_the_reference_holds_every_guarantee(report_of):
     held = {name for name, held in report_of("reference")["guarantees"].items() if held}
     assert held >= {"atomic-overwrite", "detects-corruption", "bounded-memory"}
-    assert ("durable" in held) == bool(shutil.which("strace"))
+    assert (held >= {"durable", "power-safe"}) == bool(shutil.which("strace"))
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from reference_impl import ReferenceReader, ReferenceWriter
 from reference_impl.layout import CorruptCheckpointError
+from reference_impl.stores.local import make_folder, sync, sync_tree
 from tests.planted import breaks
 from tests.planted.parts import (
     FixedNames,
@@ -199,6 +200,41 @@ class ForgetsTheFolderSync(WithStore, ReferenceWriter):
         def publish(name, data):
             store.publish("new", data)
             os.replace(folder_of(self) / "new", folder_of(self) / name)
+
+        return {"publish": publish}
+
+
+@breaks("crash.any-power-loss-is-safe", "unloadable", "An overwrite.*after rename.*never fsynced")
+class SyncsDataAfterTheCommit(WithStore, ReferenceWriter):
+    """All is durable by the time that it returns."""
+
+    def replace(self, store):
+        def create(name):
+            make_folder(store.folder)
+            return open(store.folder / name, "wb")
+
+        def publish(name, data):
+            store.publish(name, data)
+            sync_tree(self.checkpoint_id)
+
+        return {"create": create, "publish": publish}
+
+
+@breaks("crash.any-power-loss-is-safe", "unloadable", "new parent folder.*entry run was never")
+class MakesAllFoldersAtOnce(ReferenceWriter):
+    def prepare_local_plan(self, plan):
+        os.makedirs(self.checkpoint_id, exist_ok=True)
+        return super().prepare_local_plan(plan)
+
+
+@breaks("crash.any-power-loss-is-safe", "unloadable", "has just made.*entry step-10 was never")
+class TakesAFolderThatExistsForDurable(WithStore, ReferenceWriter):
+    def replace(self, store):
+        def publish(name, data):
+            with store.create("new") as file:
+                file.write(data)
+            os.replace(folder_of(self) / "new", folder_of(self) / name)
+            sync(self.checkpoint_id)
 
         return {"publish": publish}
 

@@ -5,10 +5,11 @@ from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_writes
 from conformance.faults.kills import kills
-from conformance.faults.power_loss import power_loss, power_loss_after_errors
+from conformance.faults.power_loss import power_loss, power_loss_after_errors, power_loss_midway
 from conformance.faults.saves import (
     Reloaded,
     Save,
+    SaveInNewFolder,
     failing_saves,
     first_saves,
     large_saves,
@@ -80,3 +81,22 @@ def survives_power_loss(backend: BackendDriver) -> None:
     chosen = backend.by_profile(saves[:1], saves)
     sweep(chosen, power_loss, rule=is_new)
     sweep(saves[:1], power_loss, power_loss_after_errors, rule=is_new)
+
+
+@check(
+    "crash.any-power-loss-is-safe",
+    likely="Fsync the data and its folder before the commit, and the commit before deleting old"
+    " files. Fsync the parent of the location in each save, and of each folder that it makes.",
+    guarantee="power-safe",
+    needs=Feature.POWER_LOSS | Feature.FOLDERS,
+)
+def any_power_loss_is_safe(backend: BackendDriver) -> None:
+    """Power loss at any moment takes no checkpoint whose save has returned.
+
+    In the middle of an overwrite it leaves the old checkpoint or the new one. A save also survives
+    if it had to make the location's parent, or if the location was made just before it.
+    """
+    overwrite = Save(backend, overwrite=True, may_refuse=True)
+    new = [SaveInNewFolder(backend, may_refuse=True, premade=each) for each in (False, True)]
+    sweep([Save(backend), overwrite, *new], power_loss, rule=is_new)
+    sweep([overwrite], power_loss_midway, rule=old_or_new, otherwise="")

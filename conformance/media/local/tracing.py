@@ -41,10 +41,13 @@ def trace(job: Job, at: Location, action: Callable[[], object]) -> Recording:
     with _strace([*job.pids, *children], log):
         job.on_each(traced)
         job.close()
-    found = None
+    found, earlier = None, []
     try:
         with open(log, errors="replace") as lines:
             for call in syscalls.parse(lines):
+                if not found and "sync" in call.name and replay.steps:
+                    when = f"after {replay.steps[-1].operation}, and"
+                    earlier += [(f"{when} {s}", left) for s, left in replay.disk.after_power_loss()]
                 replay.apply(call)
                 if not found and "mkdir" in call.name and returned.path in call.paths("/"):
                     found = len(replay.steps), list(replay.disk.after_power_loss())
@@ -55,7 +58,7 @@ def trace(job: Job, at: Location, action: Callable[[], object]) -> Recording:
             "Replaying the save's system calls does not give the files that it left. strace cannot"
             " see writes through mmap, io_uring or a server."
         )
-    return Recording("strace", replay.steps, *found)
+    return Recording("strace", replay.steps, *found, earlier)
 
 
 @contextmanager

@@ -12,6 +12,8 @@ ROWS = {
     "moto": (["reference-s3"], 10),
     "minio": (["s3torchconnector", "--s3-server", "minio"], 18),
     "manager": (["reference-manager"], 8),
+    **{name: ([name], 35) for name in ("fsspec-gcs", "fsspec-azure", "megatron")},
+    **{name: ([name], 60) for name in ("transformers", "accelerate", "lightning")},
 }
 
 

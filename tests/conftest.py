@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -27,15 +28,22 @@ def host():
 
 
 @pytest.fixture(scope="session")
-def open_runner(host):
+def empty(tmp_path_factory):
+    """A project or home folder that costs nothing, since each runner makes copies of both."""
+    return str(tmp_path_factory.mktemp("empty"))
+
+
+@pytest.fixture(scope="session")
+def open_runner(host, empty):
     """A runner for a target, with the settings that are given."""
 
     @contextmanager
     def opened(target, *, scripts=False, **options):
-        name = TargetName(target) if isinstance(target, str) else target
+        name = TargetName(target, folder=empty) if isinstance(target, str) else target
         settings = Settings(**options)
-        description = describe(host.site, name, settings)
         with ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ, HOME=empty))
+            description = describe(host.site, name, settings)
             site = site_with_server(stack, host, name, settings, description)
             runner = stack.enter_context(Runner(site, name, settings, description))
             runner.inspect()
@@ -58,13 +66,14 @@ def run_checks(open_runner):
 
 
 @pytest.fixture
-def cli(tmp_path):
+def cli(tmp_path, empty):
     """Run the real program in an empty folder, with its scratch files in `tmp_path/scratch`."""
     scratch = tmp_path / "scratch"
     scratch.mkdir()
 
     def run(*words, env=(), wait=True, prefix=(), stdin=False):
         environment = {**os.environ, "TMPDIR": str(scratch), "PYTHONPATH": str(CHECKOUT)}
+        environment["HOME"] = empty
         environment = {k: v for k, v in environment.items() if not k.startswith("GITHUB_")}
         options = {"cwd": tmp_path, "env": environment | dict(env), "text": True}
         options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -56,7 +56,9 @@ def test_the_reference_holds_every_guarantee(report_of):
 @pytest.mark.long
 def test_the_reference_holds_every_guarantee_on_moto(report_of):
     """The default profile runs in the container; see tests/media/test_s3.py."""
-    assert all(report_of("reference-s3", "--profile", "quick")["guarantees"].values())
+    guarantees = report_of("reference-s3", "--profile", "quick")["guarantees"]
+    assert guarantees.pop("power-safe") is None  # only a local disk can lose power
+    assert all(guarantees.values())
 
 
 @pytest.mark.slow

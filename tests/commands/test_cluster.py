@@ -41,7 +41,8 @@ def test_shared_storage_passes_and_is_measured(storage, tmp_path):
 def test_a_path_that_is_private_to_each_host_fails_and_says_so(tmp_path):
     status, report = on_two_hosts("private", tmp_path)
     assert (status, report["verdict"]) == (1, "failing")
-    assert "private to each host" in report["checks"][0]["message"]
+    (failed,) = [check for check in report["checks"] if not check.get("blocked_by")]
+    assert "private to each host" in failed["message"]
 
 
 def test_without_a_launcher_it_says_how_to_start_it(cli):

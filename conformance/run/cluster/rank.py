@@ -113,7 +113,7 @@ class Rank(ExitStack):
         return ""
 
     def run(self, check: CheckInfo) -> CheckResult:
-        started = time.monotonic()
+        started, blocked_by = time.monotonic(), None
         if not self._apart:
             evidence = self._everywhere(partial(jobs.run_check, seat=self._seat, check_id=check.id))
         elif check.id == VISIBLE or VISIBLE not in {each.id for each in self.checks}:
@@ -121,8 +121,9 @@ class Rank(ExitStack):
             evidence = Evidence(Violation(Outcome.UNLOADABLE, self._apart, remedy))
         else:
             evidence = Evidence(NotRun(f"The storage is not shared; see {VISIBLE}."))
+            blocked_by = VISIBLE
         result = self._runner.grade(check, evidence)
-        return replace(result, seconds=round(time.monotonic() - started, 3))
+        return replace(result, seconds=round(time.monotonic() - started, 3), blocked_by=blocked_by)
 
     def throughput(self, mebibytes: int) -> tuple[dict[str, float], str]:
         """The rates in MiB/s, or else why there are none."""

@@ -76,7 +76,8 @@ def _mirror(
             if os.path.isdir(source / path):
                 heapq.heappush(waiting, (rank(path), path))
             elif (size := _size(source / path)) <= min(room, _LARGEST_FILE):
-                shutil.copy(source / path, copy / path)
+                with suppress(FileNotFoundError):  # an editor or a running job has removed it
+                    shutil.copy(source / path, copy / path)
                 room -= size
             else:
                 (copy / path).symlink_to(source / path)
@@ -89,5 +90,7 @@ def _names(folder: Path) -> Iterator[str]:
 
 def _size(file: Path) -> int:
     """Too large to copy, unless it is a plain file that can be read."""
-    readable = os.path.isfile(file) and os.access(file, os.R_OK)
-    return os.path.getsize(file) if readable else sys.maxsize
+    with suppress(FileNotFoundError):
+        if os.path.isfile(file) and os.access(file, os.R_OK):
+            return os.path.getsize(file)
+    return sys.maxsize

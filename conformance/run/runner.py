@@ -36,7 +36,7 @@ from conformance.settings import Settings, TargetName
 
 _HANGS_AT_FULL_TIMEOUT = 2  # by then the verdict is settled, and waiting less cannot change it
 _SHORT_TIMEOUT = 5.0
-_CONTROL = TargetName("reference")
+_CONTROL = TargetName("reference", folder=os.devnull)  # it needs no project
 
 
 def _in_new_worker(

@@ -84,3 +84,18 @@ def test_a_long_tmpdir_holds_the_targets_temporary_files(host, tmp_path):
     sandbox = Sandbox.make(path, str(tmp_path), os.path.join(host.site.sockets, "short"))
     assert len(sandbox.variables["TMPDIR"]) < 100
     assert os.path.realpath(sandbox.variables["TMPDIR"]) == os.path.join(path, "tmp")
+
+
+def test_a_file_that_vanishes_while_the_project_is_copied_is_left_out(tmp_path, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    for name in ("adapter.py", "adapter.py.swp"):
+        (project / name).touch()
+
+    def copy_too_late(source, copy, real=shutil.copy):
+        if source.suffix == ".swp":
+            source.unlink()
+        return real(source, copy)
+
+    monkeypatch.setattr(shutil, "copy", copy_too_late)
+    Sandbox.make(str(tmp_path / "sandbox"), str(project), str(tmp_path / "t"))
+    assert os.listdir(tmp_path / "sandbox/work") == ["adapter.py"]

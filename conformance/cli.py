@@ -47,7 +47,7 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--pdb", action="store_true", help="--debug, and start pdb where it fails")
     run.add_argument("--crash-state", metavar="DIR", help="only load what --debug has left in DIR")
     run.add_argument(
-        "-n", dest="workers", default="auto", help="checks at a time (default: one a core, up to 8)"
+        "-n", dest="workers", default="auto", help="checks at a time (default: cores + 1, up to 8)"
     )
     command("init", "init:init", "write an adapter, a tox.ini and a workflow for this project")
     command("list", "catalogue:list_all", "list the checks, guarantees, limits and targets")

@@ -1,14 +1,15 @@
 """Tell a target's own frames from those of the suite, torch and Python."""
 
+import os
 import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
 
 Frame = tuple[str, int, str]  # file, line, function
 
 _MOST_FRAMES = 6
+_SUITE, _PYTHON = os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep
 _STACK_LINE = re.compile(r'\s*File "(.*)", line (\d+),? in (.*)')
 
 
@@ -19,12 +20,11 @@ def package_of(file: str) -> str:
 
 
 def is_folded(file: str) -> bool:
-    path = PurePath(file)
-    if file.startswith("<") or path.is_relative_to(PurePath(__file__).parent):
+    if file.startswith(("<", _SUITE)):
         return True
     if package := package_of(file):
         return package in ("torch", "hypothesis", "cloudpickle")
-    return path.is_relative_to(sysconfig.get_path("stdlib")) or "/torch/distributed/" in file
+    return file.startswith(_PYTHON) or "/torch/distributed/" in file
 
 
 def frames_of(error: BaseException, sent: Iterable[traceback.FrameSummary] = ()) -> list[Frame]:

@@ -5,7 +5,7 @@ It has no entry point, so an unrelated pytest run never loads it.
 
 import base64
 import pickle
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -156,11 +156,19 @@ def _briefing(config: pytest.Config) -> Briefing | None:
     return ask_for_briefing(vars(config)["workerinput"]["dcp_briefing"])
 
 
+def _for_workers(checks: Sequence[CheckInfo]) -> list[CheckInfo]:
+    """The plainest come first, and then the longest, so that all workers end together."""
+    first = [each for n, each in enumerate(checks) if each.shares or n < len(checks) // 4]
+    return first + [each for each in reversed(checks) if each not in first]
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "dcp_check" in metafunc.fixturenames:
         briefing = _briefing(metafunc.config)
         grouped = hasattr(metafunc.config, "workerinput")
         checks = briefing.description.selected(briefing.settings.only) if briefing else []
+        if grouped and briefing and not briefing.settings.stop:
+            checks = _for_workers(checks)
         metafunc.parametrize("dcp_check", [as_parameter(c, grouped=grouped) for c in checks])
 
 

@@ -70,7 +70,7 @@ def _workers(asked: str, only: tuple[str, ...]) -> int:
     if len(only) == 1 and re.fullmatch(r"[\w-]+\.[\w-]+", only[0]):
         return 1  # a single check
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_WORKERS)
+    return min((cores or 1) + 1, _MOST_WORKERS)  # the extra one works while another waits
 
 
 def _pytest(recorder: "Recorder", workers: int) -> None:

@@ -111,6 +111,16 @@ class Save(Scenario[Reloaded]):
         elif self.copyable:
             self.driver.elsewhere(save_neighbours, host=0)
 
+    def can_be_moved(self) -> bool:
+        def loads_after_a_move() -> bool:
+            old, new = self.driver.folder(), self.driver.folder()
+            self.driver.save(self.new, old / LOCATION)
+            self.driver.area(new).add(self.driver.area(old).snapshot())
+            self.driver.area(old).restore({})
+            return Save.restart(self, new).got is Restart.NEW
+
+        return self.driver.remembered("moves", loads_after_a_move)
+
     def try_act(
         self, folder: Location, fault: Fault | None, shared: bool = False
     ) -> BaseException | None:
@@ -303,7 +313,7 @@ class AsyncSave(LiveSave):
 class Load(Save):
     """In a new process each time, where no cache can spare it a request."""
 
-    fails_reads = True
+    fails_reads = only_reads = True
 
     @property
     def title(self) -> str:
@@ -333,9 +343,6 @@ class Load(Save):
             )
         story = f"The load raised {describe(error)}."
         return Attempt(story, Reloaded(Restart.UNLOADABLE, True, story))
-
-    def restart(self, folder: Location) -> Reloaded:
-        return Reloaded(Restart.NEW)  # nothing was written, so there is nothing to ask
 
     def verify(self, clean: CleanRun) -> None:
         clean.value.must_be(Restart.NEW)

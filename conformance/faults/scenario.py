@@ -27,6 +27,7 @@ class Scenario(ABC, Generic[R]):
 
     copyable: ClassVar[bool] = True  # False if it stores too much
     one_job: ClassVar[bool] = False  # for all trials, which then must do without copies
+    only_reads: ClassVar[bool] = False  # then one folder serves all trials, even without copies
 
     driver: Workspace = field(repr=False)
     world: int = 0
@@ -53,6 +54,10 @@ class Scenario(ABC, Generic[R]):
 
     def prepare(self, folder: Location) -> None:
         """Store what is there beforehand."""
+
+    def can_be_moved(self) -> bool:
+        """Whether a copy of that serves as well in another folder."""
+        return False
 
     def start(self) -> Job:
         return self.driver.start(self.world, watched=True)
@@ -158,7 +163,13 @@ class CleanRun:
         """A folder as it was before the action."""
         if self.scenario.copies:
             return self.put_back(self.before)
-        self.scenario.prepare(folder := self.driver.folder())
+        if self.scenario.only_reads:
+            return self.folder
+        folder = self.driver.folder()
+        if self.scenario.is_listed and self.scenario.can_be_moved():
+            self.driver.area(folder).add(self.before)
+        else:
+            self.scenario.prepare(folder)
         return folder
 
     def finished(self) -> Location:

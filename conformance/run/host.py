@@ -93,6 +93,7 @@ class Host(ExitStack):
             "PYTHONBREAKPOINT": "0",  # nobody is there to answer
             "MASTER_ADDR": "127.0.0.1",
             "TMPDIR": site.home,  # some releases of torch make a folder there at import
+            "HYPOTHESIS_NO_PLUGINS": "1",  # they would import other packages of the user's
             "HYPOTHESIS_STORAGE_DIRECTORY": os.path.join(site.home, "hypothesis"),
             "TORCHINDUCTOR_CACHE_DIR": os.path.join(site.home, "inductor"),
         }

@@ -4,7 +4,8 @@ import gc
 import importlib
 import os
 import platform
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib import metadata
 
@@ -39,6 +40,7 @@ from conformance.targets.importing import module_of
 
 _IMPORT_SECONDS = 180
 _SERVICE_SECONDS = 600  # an image may have to be pulled
+_MANY_MODULES = 500  # with fewer, folding the heap again costs more than it saves in forks
 _service = ExitStack()
 _WARM_UPS = 10  # Python rewrites code that has run this often, which each fork would do anew
 _DRIVERS: dict[str, type[BackendDriver | ManagerDriver]] = {
@@ -55,12 +57,17 @@ def warm_up() -> None:
     findings.LISTENERS.append(_note_frames)
     patches.spare_dtensors_the_compiler()
     patches.let_errors_cross_ranks()
+    with suppress(ImportError):
+        importlib.import_module("torch.utils._device")  # every device mesh does
     with scratch.temporary() as folder:
         for _ in range(_WARM_UPS):
             state = {**generation(0), "step": 1}
             dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
             dcp.load(target := poisoned(state), storage_reader=dcp.FileSystemReader(folder))
             must_equal(cloudpickle.loads(channel.dumps((state, lambda: 0)))[0], target)
+            with suppress(BaseException):  # torch reads its sources, to tell where a load failed
+                dcp.load({"absent": 1}, storage_reader=dcp.FileSystemReader(folder))
+    gc.freeze()  # Hypothesis collects garbage at its first run
     warm_up_hypothesis()
 
 
@@ -141,6 +148,7 @@ def serve(
     """
     channel.doing(f"importing {name}", slack=max(4, _IMPORT_SECONDS / timeout))
     gc.disable()
+    inherited = len(sys.modules)
     enter(name, sandbox, medium, timeout)
     if host:
         patches.pretend_another_host()
@@ -158,7 +166,8 @@ def serve(
             return None
     gc.freeze()
     gc.enable()
-    linux.use_huge_pages()
+    if len(sys.modules) - inherited > _MANY_MODULES and not preload:
+        linux.use_huge_pages()
     return Serving(forkserver.listen(address), psutil.Process().num_threads() > before)
 
 

@@ -32,6 +32,7 @@ from conformance.run.imports import (
     preloader,
 )
 from conformance.run.reproducers import replay_script
+from conformance.run.sandbox import Sandbox
 from conformance.settings import Settings, TargetName
 
 _HANGS_AT_FULL_TIMEOUT = 2  # by then the verdict is settled, and waiting less cannot change it
@@ -73,7 +74,7 @@ class Runner(ExitStack):
             undo.push(self)
             self._home = new_folder(self, site.home)
             self._sockets = new_folder(self, site.sockets)
-            self.sandboxes = [new_sandbox(self, site, name) for _ in range(2)]
+            self.sandboxes: dict[int, Sandbox] = {}  # by host
             self._medium = medium_named(description.medium).open(
                 site.servers[description.medium],
                 area or new_folder(self, site.root),
@@ -95,7 +96,8 @@ class Runner(ExitStack):
         if self._runs and Feature.SNAPSHOTS not in self._medium.features:
             if Feature.FILES not in self._medium.features:
                 return False
-            if self._cleared < self._runs and self._in_worker("clear_storage").value:
+            job = partial(inside, "clear_storage")
+            if self._cleared < self._runs and self.in_worker(job, hosts=1).value:
                 self._cleared = self._runs
             return self._cleared == self._runs
         return True
@@ -128,7 +130,7 @@ class Runner(ExitStack):
 
     def inspect(self) -> Mapping[str, str]:
         """Build the target once, and return the files and releases that it comes from."""
-        evidence = self._in_worker("inspect")
+        evidence = self.in_worker(partial(inside, "inspect"), hosts=1)
         if isinstance(evidence.value, UsageError):
             story = str(evidence.value)
             told = traceback_for(story, (), self._raised, {}) * ('File "' not in story)
@@ -144,15 +146,15 @@ class Runner(ExitStack):
         preload = next((c.preload for c in self.description.checks if c.id == check_id), "")
         return self._in_worker("run_check", check_id, preload=preload)
 
-    def workspace(self, label: str, preload: str = "") -> Workspace:
+    def workspace(self, label: str, preload: str = "", hosts: int = 2) -> Workspace:
         """A new one for one check."""
         timeout = self.settings.timeout
         if self._hangs >= _HANGS_AT_FULL_TIMEOUT:
             timeout = min(timeout, _SHORT_TIMEOUT)
         private = os.path.join(self._home, label)
         os.mkdir(private)
-        pools = [self._server(0, preload), self._server(1, "")]
-        stored, sandboxes = self._medium.area(self._medium.root), self.sandboxes
+        pools = [self._server(0, preload), self._server(hosts - 1, "")]
+        stored, sandboxes = self._medium.area(self._medium.root), [*self.sandboxes.values()]
 
         def forget(*parts: str) -> None:
             for sandbox in sandboxes:
@@ -198,12 +200,13 @@ class Runner(ExitStack):
         preload: str = "",
         memory: int = 0,
         execute: Callable[..., Ending] = _in_new_worker,
+        hosts: int = 2,
     ) -> Evidence:
         """Run `job` in a new workspace, and clean up. `memory` adds to the worker's limit."""
         self._runs += 1
         evidence = Evidence()
         try:
-            workspace = self.workspace(f"c{self._runs}", preload)
+            workspace = self.workspace(f"c{self._runs}", preload, hosts)
         except OSError as error:
             failed = Broken(f"Cannot write to the scratch folder: {error}")
             return Evidence(failed, shortage=machine.shortage([self.site.home], str(error)))
@@ -248,6 +251,8 @@ class Runner(ExitStack):
     def _server(self, host: int, preload: str) -> Pool:
         """The target's fork server. One with more imported is apart, since it forks slower."""
         if (key := (host, preload, self._early)) not in self._servers:
+            if host not in self.sandboxes:
+                self.sandboxes[host] = new_sandbox(self, self.site, self.name)
             address = os.path.join(self._sockets, f"fork{len(self._servers)}")
             where = (address, self.sandboxes[host], self._medium, host)
             timeout = max(self.settings.timeout, 15)

@@ -46,7 +46,11 @@ def _mapped(value: Any, tensor: Callable[[torch.Tensor], torch.Tensor], other: A
 
 
 def _inverse(tensor: torch.Tensor) -> torch.Tensor:
-    return from_bits(~bits(tensor), tensor.dtype, tensor.shape)
+    if tensor.dtype == torch.bool:
+        return ~tensor.contiguous()
+    inverse = torch.empty(tensor.shape, dtype=tensor.dtype)
+    torch.bitwise_not(bits(tensor), out=bits(inverse))
+    return inverse
 
 
 def poisoned(state: State) -> State:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import adlfs
+import azure.core.rest._aiohttp  # noqa: F401  once here, and not at each job's first request
 from azure.storage.blob import BlobServiceClient
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 

@@ -1,6 +1,5 @@
 """Import what the user names, and say plainly why if that fails."""
 
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -120,17 +119,16 @@ def _clash(module: ModuleType) -> UsageError:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Factory:
     """Calls `build` with a location's text: as `path=` if it has that parameter, else first."""
 
     build: Callable[..., Any]
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
-    @functools.cached_property
-    def by_name(self) -> bool:
+    def __post_init__(self) -> None:
         path = signature.parameters.get("path") if (signature := _signature(self.build)) else None
-        return path is not None and path.kind is not path.POSITIONAL_ONLY
+        self.by_name = path is not None and path.kind is not path.POSITIONAL_ONLY
 
     def __call__(self, at: Location, build: Callable[..., Any] | None = None) -> Any:
         if self.by_name:

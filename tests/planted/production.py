@@ -201,6 +201,18 @@ class TakesUnreadableForAbsent(Reader):
         return done()
 
 
+@breaks("crash.failed-read-is-reported", "unloadable", "had spoilt the checkpoint")
+class SetsUnreadableAside(Reader):
+    """So that the next resume does not stumble over the same corrupt checkpoint."""
+
+    def read_metadata(self, *args, **kwargs):
+        try:
+            return super().read_metadata(*args, **kwargs)
+        except OSError:
+            os.rename(self.path, f"{self.path}.corrupt")
+            raise
+
+
 @breaks("crash.survives-power-loss", "unloadable", "got EIO, and the save returned.*never fsynced")
 class RetriesAFailedFsync(Writer):
     def sync(self, path):

@@ -25,6 +25,11 @@ def returned_means_whole(trial: Trial[Reloaded]) -> None:
         trial.restart.must_be(Restart.NEW, after="save() returned all the same.")
 
 
+def harmless(load: Trial[Reloaded]) -> None:
+    load.attempt.value.must_not_be_wrong()
+    load.restart.must_be(Restart.NEW, after="The failed loads had spoilt the checkpoint.")
+
+
 @check(
     "crash.new-or-nothing",
     likely="The reader takes whatever it finds for a checkpoint. Commit with one last, atomic"
@@ -91,20 +96,17 @@ def failed_save_commits_nothing(backend: BackendDriver) -> None:
     likely="An error is taken for a file that is absent, so an item is skipped or an older save is"
     " read. Catch only FileNotFoundError.",
     unless=Feature.BUCKETS,
+    shares="wire",
     reading=True,
 )
 def failed_read_is_reported(backend: BackendDriver) -> None:
-    """Whichever read or listing of a load fails, the load raises or is exact.
+    """Whichever read or listing of a load fails, the load raises or is exact, and harms nothing.
 
     The checkpoint has replaced an older one. Each operation fails once and for good, with EIO,
     EACCES, EPERM and ESTALE. Each file also opens, and then cannot be read. For native code,
     each file is replaced by a link that cannot be opened.
     """
-
-    def rule(trial: Trial[Reloaded]) -> None:
-        trial.attempt.value.must_not_be_wrong()
-
     on_disk = backend.has(Feature.FOLDERS)  # where native code reads unseen
-    sweep([Load(backend)], failed_requests, rule=rule, otherwise="" if on_disk else UNTOUCHED)
+    sweep([Load(backend)], failed_requests, rule=harmless, otherwise=UNTOUCHED * (not on_disk))
     if on_disk:
         sweep(first_saves(backend)[:1], unreadable_files, rule=never_wrong)

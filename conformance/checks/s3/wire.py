@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 
 from conformance.adapter import Location
-from conformance.checks.crash.interrupted import committed_means_whole, never_wrong
+from conformance.checks.crash.interrupted import committed_means_whole, harmless, never_wrong
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_requests, failed_writes
@@ -96,11 +96,11 @@ def save_under_faults(backend: BackendDriver) -> None:
     reading=True,
 )
 def load_under_faults(backend: BackendDriver) -> None:
-    """Whichever request of a load fails, the load raises or is exact.
+    """Whichever request of a load fails, the load raises or is exact, and harms nothing.
 
     Each request meets the faults of a save, and a body that breaks off halfway.
     """
-    sweep([Load(backend)], failed_requests, rule=lambda t: t.attempt.value.must_not_be_wrong())
+    sweep([Load(backend)], failed_requests, rule=harmless)
 
 
 @check(

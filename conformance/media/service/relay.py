@@ -8,8 +8,9 @@ import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 from typing import Any
@@ -35,10 +36,13 @@ class _Exchange:
     size: int = 0
     answered: bool = False
     over: threading.Event = field(default_factory=threading.Event)
+    began: float = field(default_factory=time.monotonic)
 
 
 class Exchanges(Injector):
     """Its log also tells how large each request was, and whether it got an answer."""
+
+    armed = False
 
     def arm(self, fault: Fault | None, folder: str, pids: Sequence[int]) -> None:
         super().arm(fault, folder, pids)
@@ -47,6 +51,8 @@ class Exchanges(Injector):
 
     def disarm(self) -> None:
         super().disarm()
+        for each in list(self._exchanges) if self.armed else ():
+            each.over.wait(each.began + _ANSWER_SECONDS - time.monotonic())
         self.armed = False
 
     def begin(self, request: bytes) -> _Exchange:
@@ -130,8 +136,7 @@ class _Connection(BaseRequestHandler):
                 self.exchange.size += len(data)
                 self.upstream.sendall(data)
                 continue
-            with ExitStack() as under_way:
-                under_way.enter_context(injector.request())
+            with injector.request():
                 if injector.armed:  # else a quick answer could split a request in two
                     data += _rest(self.request, _REQUEST_GAP)
                 self.exchange = exchange = injector.begin(data)
@@ -139,12 +144,10 @@ class _Connection(BaseRequestHandler):
                     injector.kill()
                 if exchange.action in (KILL, RESET, OUTAGE, CUT_REQUEST):
                     self.broken = True
+                    exchange.over.set()
                     self.upstream.sendall(data[: len(data) // 2 * (exchange.action == CUT_REQUEST)])
                     _shut(self.upstream)
                     return
-                if injector.armed:
-                    done = under_way.pop_all()
-                    threading.Thread(target=_settle, args=(exchange, done), daemon=True).start()
                 self.upstream.sendall(data)
 
     def pass_responses(self) -> None:
@@ -165,11 +168,6 @@ class _Connection(BaseRequestHandler):
         self.exchange.over.set()
         if not self.broken:
             _shut(self.request)
-
-
-def _settle(exchange: _Exchange, under_way: ExitStack) -> None:
-    with under_way:
-        exchange.over.wait(_ANSWER_SECONDS)
 
 
 def _rest(end: socket.socket, gap: float) -> bytes:

@@ -1,7 +1,7 @@
 """Do statuses stay the same across seeds and under load? Arguments: TARGET RUNS.
 
-The second half of the runs go two at a time, with a spinning process on every core as well. The
-target `async-cpu` repeats that reproduction instead.
+Each run has another seed. They go two at a time, and each alone can keep all cores busy. The
+target `async-cpu` repeats that reproduction instead, without and with spinning processes.
 """
 
 import os
@@ -45,9 +45,8 @@ def statuses(target: str, runs: int) -> int:
         print(f"seed {seed}: {report['verdict']} in {seconds:.0f} s; {others}", flush=True)
         return tuple(others.items())
 
-    seen = set(map(with_seed, range(runs // 2)))
-    with busy(CORES), ThreadPoolExecutor(2) as pair:
-        seen.update(pair.map(with_seed, range(runs // 2, runs)))
+    with ThreadPoolExecutor(2) as pair:
+        seen = set(pair.map(with_seed, range(runs)))
     print(f"{runs} runs of {target} gave {len(seen)} different sets of statuses")
     return len(seen) > 1
 

@@ -157,9 +157,9 @@ def _briefing(config: pytest.Config) -> Briefing | None:
 
 
 def _for_workers(checks: Sequence[CheckInfo]) -> list[CheckInfo]:
-    """The plainest come first, and then the longest, so that all workers end together."""
-    first = [each for n, each in enumerate(checks) if each.shares or n < len(checks) // 4]
-    return first + [each for each in reversed(checks) if each not in first]
+    """Groups, then the plainest checks, then the longest, so that all workers end together."""
+    groups, plainest = (each for each in checks if each.shares), checks[: len(checks) // 4]
+    return list(dict.fromkeys([*groups, *plainest, *reversed(checks)]))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

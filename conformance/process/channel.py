@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import pickle
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -60,7 +61,9 @@ def is_check() -> bool:
 def send(kind: str, value: Any) -> None:
     if _line.connection is not None and _line.pid == os.getpid():
         with _line.lock:
-            _line.connection.send_bytes(dumps((kind, value)))
+            _line.connection.send_bytes(
+                (dumps if kind == "ending" else pickle.dumps)((kind, value))
+            )
 
 
 def doing(what: str, slack: float = 1.0) -> None:

@@ -1,6 +1,7 @@
 """Call the methods of an object in another process of the run, over a Unix socket."""
 
 import os
+import pickle
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ class Remote:
             line = idle.pop()
         except IndexError:
             line = Client(self.address, "AF_UNIX")
-        line.send((".".join(self.path), arguments))
+        line.send_bytes(pickle.dumps((".".join(self.path), arguments)))
         answer = line.recv()
         idle.append(line)
         if isinstance(answer, Broken):
@@ -56,7 +57,7 @@ def serve(served: T, address: str) -> Iterator[T]:
                     value = attrgetter(method)(served)(*arguments)
                 except Exception as error:
                     value = Broken(f"The suite's own {method}() failed: {describe(error)}")
-                line.send(value)
+                line.send_bytes(pickle.dumps(value))
 
     def accept() -> None:
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """Run a function in a worker, under a deadline and a memory limit."""
 
 import os
+import select
 import signal
 import socket
 import time
@@ -8,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
@@ -72,10 +73,10 @@ class Worker:
                 self._socket.connect(pool.address)
                 socket.send_fds(self._socket, [b"!"], [theirs.fileno(), *(0, 1, 2) * pool.terminal])
             self.control = Connection(os.dup(self._socket.fileno()))
-            if not self.control.poll(_START_SECONDS):
+            if not _readable([self.control], _START_SECONDS):
                 raise TimeoutError
             self.pid: int = self.control.recv()
-            self.line.send(lineage)
+            self.line.send_bytes(lineage.encode())
         except (OSError, EOFError) as error:
             self._socket.close()
             raise Broken(f"The fork server does not answer ({error!r}).") from error
@@ -95,7 +96,7 @@ class Worker:
 
     def submit(self, command: Callable[[], Any]) -> None:
         with suppress(OSError):  # if it has died, `endings` tells how
-            self.line.send(channel.dumps(command))
+            self.line.send_bytes(channel.dumps(command))
 
     def run(
         self, command: Callable[[], Any], on_record: Callable[[str, Any], None] = channel.record
@@ -106,7 +107,7 @@ class Worker:
     def exit_normally(self) -> Ending:
         """Let a worker that has answered shut its interpreter down, finalizers and all."""
         self.doing = "exiting"
-        self.line.send(None)
+        self.line.send_bytes(b"")
         ending = next(endings([self]))[1]
         return Ending() if ending.status == 0 else ending
 
@@ -114,7 +115,7 @@ class Worker:
         """The exit status and the last output."""
         if self._exit is None:
             try:
-                if not self.control.poll(_REAP_SECONDS):
+                if not _readable([self.control], _REAP_SECONDS):
                     raise EOFError
                 self._exit = self.control.recv()
             except (OSError, EOFError):
@@ -134,7 +135,7 @@ class Worker:
     def _hung(self, seconds: float) -> Ending:
         with suppress(OSError):
             os.kill(self.pid, signal.SIGUSR2)  # faulthandler prints every thread's stack
-            wait([self.control], 0.05)
+            _readable([self.control], 0.05)
         self._socket.shutdown(socket.SHUT_WR)
         story = f"No progress for {seconds:g} s while {self.doing}."
         likely = (
@@ -150,6 +151,14 @@ class Worker:
                 story = f"The process took over {self.pool.memory >> 20} MiB while {self.doing}."
                 return Ending(None, Violation(Outcome.CRASH, story, "Memory grows without bound."))
         return None
+
+
+def _readable(ends: Sequence[Connection], seconds: float) -> list[Connection]:
+    """multiprocessing's own wait() costs several times as much, for each of many messages."""
+    poller, numbered = select.poll(), {end.fileno(): end for end in ends}
+    for number in numbered:
+        poller.register(number, select.POLLIN)
+    return [numbered[number] for number, _ in poller.poll(1000 * seconds)]
 
 
 def _last_lines(output: str) -> tuple[str, ...]:
@@ -177,12 +186,12 @@ def endings(
     """
     waiting = dict(enumerate(workers))
     silent: set[Connection] = set()
-    slack = 1.0
+    slack, told = 1.0, 0.0
     heard = measured = moved = sampled = time.monotonic()
     stored: object = None
     while waiting and not (interrupt and interrupt()):
         ends = [end for w in waiting.values() for end in (w.line, w.control)]
-        ready = wait([e for e in ends if e not in silent], _TICK_SECONDS)
+        ready = _readable([e for e in ends if e not in silent], _TICK_SECONDS)
         now = time.monotonic()
         measure = now - measured > _TICK_SECONDS
         measured = now if measure else measured
@@ -202,8 +211,10 @@ def endings(
                     silent.add(worker.line)
                     continue
                 if kind == "doing":
+                    if value[1] != slack or now > told + _TICK_SECONDS:
+                        channel.doing(value[0], value[1] + 1)  # this deadline must pass before ours
+                        told = now
                     worker.doing, slack = value
-                    channel.doing(worker.doing, slack + 1)  # this deadline must pass before ours
                 elif kind == "record":
                     on_record(*value)
                 else:
@@ -222,8 +233,8 @@ def endings(
 def work(line: Connection) -> None:
     """The life of a worker. It returns only if the interpreter is to exit normally."""
     try:
-        channel.connect(line, line.recv())
-        while command := line.recv():
+        channel.connect(line, line.recv_bytes().decode())
+        while command := line.recv_bytes():
             if not isinstance((ending := _attempt(command)).value, Serving):
                 channel.send("ending", ending)
                 continue

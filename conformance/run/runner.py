@@ -32,7 +32,7 @@ from conformance.run.imports import (
     preloader,
 )
 from conformance.run.reproducers import replay_script
-from conformance.run.sandbox import Sandbox
+from conformance.run.sandbox import Sandbox, forget_all, sizes_of
 from conformance.settings import Settings, TargetName
 
 _HANGS_AT_FULL_TIMEOUT = 2  # by then the verdict is settled, and waiting less cannot change it
@@ -155,14 +155,7 @@ class Runner(ExitStack):
         os.mkdir(private)
         pools = [self._server(0, preload), self._server(hosts - 1, "")]
         stored, sandboxes = self._medium.area(self._medium.root), [*self.sandboxes.values()]
-
-        def forget(*parts: str) -> None:
-            for sandbox in sandboxes:
-                sandbox.forget(*parts)
-
-        def progress() -> object:
-            return stored.size(), [sandbox.size() for sandbox in sandboxes]
-
+        progress = partial(sizes_of, [stored, *sandboxes])
         return Workspace(
             pools=[replace(pool, timeout=timeout, progress=progress) for pool in pools],
             spread=not preload,
@@ -172,7 +165,7 @@ class Runner(ExitStack):
             limits=self.description.limits,
             root=self._medium.root / label,
             private=private,
-            forget=forget,
+            forget=partial(forget_all, sandboxes),
         )
 
     def _reproducer(self, result: CheckResult) -> str:

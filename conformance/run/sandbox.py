@@ -3,12 +3,15 @@
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from conformance import scratch
 from conformance.media.local.folder import Folder
+from conformance.media.snapshots import Area
 from conformance.run.mirror import mirror_home, mirror_project
 
+_FLEETING = ("tmp", "home/.cache")
 _LONGEST_TMPDIR = 64  # multiprocessing and torch make their sockets in it
 
 
@@ -54,4 +57,10 @@ class Sandbox:
         return Folder(os.path.join(self.path, part))
 
 
-_FLEETING = ("tmp", "home/.cache")
+def sizes_of(places: Sequence[Area | Sandbox]) -> object:
+    return [place.size() for place in places]
+
+
+def forget_all(sandboxes: Sequence[Sandbox], *parts: str) -> None:
+    for sandbox in sandboxes:
+        sandbox.forget(*parts)

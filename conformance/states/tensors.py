@@ -37,9 +37,11 @@ def values(shape: Sequence[int], seed: int) -> torch.Tensor:
 def noise(dtype: torch.dtype, shape: Sequence[int], seed: int) -> torch.Tensor:
     """Random bits, drawn from all valid patterns of the dtype."""
     size = math.prod(shape) * dtype.itemsize
-    words = torch.empty(-(-size // 8), dtype=torch.int64)
+    words = torch.empty(min(size // 8 + 1, 512) + -(-size // 4096), dtype=torch.int64)
     words.random_(-(2**63), None, generator=torch.Generator().manual_seed(seed))
-    if size > 1 << 20 and not size % 16 and dtype != torch.bool:
+    if size >= 4096:  # a sum of two random words is far quicker to make than a third
+        words = (words[512:, None] + words[:512]).view(-1)
+    if size > 1 << 20 and not size % 4096 and dtype != torch.bool:
         return words.view(dtype).view(tuple(shape)).detach()  # spares a large one a copy
     return from_bits(words.view(torch.uint8)[:size], dtype, shape)
 

@@ -144,8 +144,7 @@ def whole(number: int) -> State:
 @on_ranks(2)
 def other_placement(backend: BackendDriver) -> None:
     """Shards load under another placement: rows as columns, or as whole tensors."""
-    at = backend.location()
-    backend.save(sharded(whole(1), 0), at)
+    at = backend.saved(sharded(whole(1), 0))
     for story, dim in (("columns", 1), ("layers", 2), ("replicas", None)):
         with after(f"Saved as rows and loaded as {story}:"):
             backend.must_load(sharded(whole(1), dim), at)
@@ -164,9 +163,8 @@ def other_world_size(backend: BackendDriver) -> None:
         at = backend.location()
         backend.ranks(saver, lambda: backend.save(sharded(whole(saver)), at))
         for loader in loaders:
-            with after(f"Saved on {saver or 1} ranks and loaded on {loader or 1}:"):
+            with backend.case(f"Saved on {saver or 1} ranks and loaded on {loader or 1}:"):
                 backend.ranks(loader, lambda: backend.must_load(sharded(whole(saver)), at))
-            backend.trial((saver, loader))
 
     move(0, 2)
     move(2, 3, 0)
@@ -190,9 +188,8 @@ def overwrite(backend: BackendDriver) -> None:
         )
         require(len(set(saved)) == 1, "The save over a checkpoint raised on only some ranks.")
         holds += all(saved)
-        with after(f"{world or 1} ranks saved over a checkpoint of more ranks."):
+        with backend.case(f"{world or 1} ranks saved over a checkpoint of more ranks."):
             backend.elsewhere(lambda: backend.must_load(whole(holds), at))  # noqa: B023
-        backend.trial(world)
 
 
 @check(
@@ -293,9 +290,7 @@ def uncoordinated_saves(backend: BackendDriver) -> None:
     save_in_turn(backend, state, at)
     backend.must_load(state, at)
     with after("With all ranks saving at once:"):
-        at = backend.location()
-        backend.save(state, at, use_collectives=False)
-        backend.must_load(state, at)
+        backend.must_load(state, backend.saved(state, use_collectives=False))
 
 
 @check(

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from conformance.adapter import MEDIA, Target, takes
 from conformance.drivers.workspace import Workspace
-from conformance.findings import after
 from conformance.media import Feature, medium_named
 from conformance.results import Basis, CheckInfo
 
@@ -108,9 +107,8 @@ def on_ranks(*worlds: int) -> Callable[[Callable[[Any], None]], Callable[[Any], 
         @functools.wraps(body)
         def run(workspace: Workspace) -> None:
             for world in workspace.by_profile(worlds[:1], worlds):
-                with workspace.unless_unsupported(), after(f"On {world} ranks:"):
+                with workspace.unless_unsupported(), workspace.case(f"On {world} ranks:"):
                     workspace.ranks(world, functools.partial(_body_of, run, workspace))
-                    workspace.trial(world)
 
         vars(run)["rank_body"] = body
         return run

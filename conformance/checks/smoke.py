@@ -13,8 +13,7 @@ _LIKELY = "A mistake in the adapter, in an argument, or on the path that every s
 @check("roundtrip.smoke-test", likely=_LIKELY, reading=True)
 def backend_works(backend: BackendDriver) -> None:
     """One small tensor is saved, and loads in the same process."""
-    state, at = {"w": values((2, 3), 0)}, backend.location()
-    backend.save(state, at)
+    at = backend.saved(state := {"w": values((2, 3), 0)})
     backend.must_load(state, None, backend.reader(at))
     backend.trial("one tensor")
 

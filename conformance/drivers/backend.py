@@ -193,10 +193,13 @@ class BackendDriver(Workspace):
         must_equal(expected, target)
         return True
 
+    def saved(self, state: State, **options: Any) -> Location:
+        """A new location that holds it."""
+        self.save(state, at := self.location(), **options)
+        return at
+
     def round_trip(self, state: State) -> Location:
-        at = self.location()
-        self.save(state, at)
-        self.must_load(state, at)
+        self.must_load(state, at := self.saved(state))
         return at
 
     def is_committed(self, at: Location) -> bool:
@@ -215,8 +218,7 @@ class BackendDriver(Workspace):
         channel.doing(what, slack=1 + size // _BYTES_PER_TIMEOUT + len(state) // 250)
 
     def touch_storage(self) -> None:
-        self.save(generation(1), at := self.location())
-        self.try_load(generation(1), at)
+        self.try_load(generation(1), self.saved(generation(1)))
 
     def inspect(self) -> Inspection:
         return inspected(

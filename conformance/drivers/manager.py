@@ -4,16 +4,16 @@ import itertools
 import multiprocessing
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from conformance.adapter import Location, Manager
 from conformance.drivers.provenance import Inspection, inspected
 from conformance.drivers.trainer import Loaded, Trainer, attempt
 from conformance.drivers.workspace import Attempt, Workspace, current_target
 from conformance.errors import UsageError
-from conformance.findings import Violation, after
+from conformance.findings import Violation
 from conformance.media.operations import Fault
 from conformance.process.jobs import Job
 from conformance.results import Outcome
@@ -100,6 +100,10 @@ class ManagerDriver(Workspace):
         """For each way to open the manager, whether it is `open_async`."""
         return (False, True) if self.adapter.open_async else (False,)
 
+    def in_mode(self, background: bool, story: str) -> AbstractContextManager[None]:
+        """A `case` that also tells with which of the adapter's two managers it was."""
+        return self.case("With open_async: " * background + story)
+
     def kept(self, keep: int) -> int:
         """How many steps the manager keeps when it is given this count."""
         return self.adapter.keeps or keep
@@ -140,10 +144,12 @@ class ManagerDriver(Workspace):
         finally:
             self.medium.injector.disarm()
 
-    def run(self, at: Location, *steps: int, keep: int = 2, background: bool = False) -> None:
-        """A job that saves these steps, and ends in good order."""
-        with self.job(at, keep=keep, background=background) as job:
-            job.save(*map(Stamp, steps))
+    def run(self, at: Location, *steps: int, since: int = 0, take: int = 1, **options: Any) -> None:
+        """A job that resumes from `since`, if given, saves these steps, and ends in good order."""
+        with self.job(at, **options) as job:
+            if since:
+                job.load().must_be(Stamp(since))
+            job.save(*(Stamp(step, take) for step in steps))
             job.finish()
 
     def loads(
@@ -212,10 +218,3 @@ class ManagerDriver(Workspace):
         if "raised AttributeError" in error:
             raise UsageError(f"{error}\nSay in the adapter how to do that, with wait= or close=.")
         return found
-
-
-@contextmanager
-def in_mode(background: bool, story: str) -> Iterator[None]:
-    """Tell what led to a violation, and with which of the adapter's two managers."""
-    with after(f"With open_async: {story}" if background else story):
-        yield

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from conformance.adapter import Location, Target
-from conformance.findings import Finding, Unsupported, Violation, raised
+from conformance.findings import Finding, Unsupported, Violation, after, raised
 from conformance.media import Feature, Medium, hook
 from conformance.media.operations import Fault
 from conformance.media.snapshots import Area
@@ -107,6 +107,13 @@ class Workspace:
     def trial(self, what: object) -> None:
         """Count one judged example, state or fault. Equal values count once."""
         channel.record("trial", repr(what))  # the object itself might make the runner import torch
+
+    @contextmanager
+    def case(self, story: str) -> Iterator[None]:
+        """One trial, whose `story` is put before any violation."""
+        with after(story):
+            yield
+        self.trial(story)
 
     @contextmanager
     def unless_unsupported(self) -> Iterator[None]:

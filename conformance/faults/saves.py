@@ -337,10 +337,9 @@ class Load(Save):
     def act(self, folder: Location, fault: Fault | None) -> Attempt:
         if (error := self.driver.try_load(target := poisoned(self.new), folder / LOCATION)) is None:
             wrong = fates(target, self.new, None) if differing(self.new, target) else {}
+            got = Restart.WRONG if wrong else Restart.NEW
             story = "The load returned wrong data without an error."
-            return Attempt(
-                value=Reloaded(Restart.WRONG if wrong else Restart.NEW, True, story, wrong)
-            )
+            return Attempt(value=Reloaded(got, True, story, wrong))
         story = f"The load raised {describe(error)}."
         return Attempt(story, Reloaded(Restart.UNLOADABLE, True, story))
 

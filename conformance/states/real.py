@@ -58,12 +58,12 @@ class _Loop:
 class RealRun:
     """If `lazy`, it keeps each step's loss under the step's number."""
 
-    def __init__(self, seed: int, lazy: bool) -> None:
+    def __init__(self, seed: int, lazy: bool = False) -> None:
         torch.manual_seed(seed)
         self._model, self._lazy = _Model(), lazy
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=0.01 * (seed + 1))
         self._loop = _Loop(self._optimizer, seed)
-        self.states = {
+        self.states: dict[str, Any] = {
             "model": self._model,
             "optimizer": self._optimizer,
             "train_state": self._loop,

@@ -1,4 +1,4 @@
-"""What training does to a state: a real, tiny run, and a stand-in for one step."""
+"""Stand-ins for what a step of training does to a state."""
 
 from collections.abc import Callable
 
@@ -7,35 +7,6 @@ import torch
 from conformance.states.comparison import leaves
 from conformance.states.generations import State
 from conformance.states.tensors import COMMON_DTYPES, values
-
-
-class Training:
-    def __init__(self, seed: int) -> None:
-        torch.manual_seed(seed)
-        self.model = torch.nn.Sequential(
-            torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6), torch.nn.Tanh(), torch.nn.Linear(6, 2)
-        )
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01 * (seed + 1))
-        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, step_size=2, gamma=0.5)
-
-    def step(self, *batches: int) -> None:
-        for batch in batches:
-            self.optimizer.zero_grad()
-            self.model(values((8, 4), batch)).square().mean().backward()
-            self.optimizer.step()
-            self.scheduler.step()
-
-    def state_dict(self) -> State:
-        return {
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "scheduler": self.scheduler.state_dict(),
-        }
-
-    def load_state_dict(self, state: State) -> None:
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.scheduler.load_state_dict(state["scheduler"])
 
 
 def change(state: State) -> None:

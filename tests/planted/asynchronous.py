@@ -35,7 +35,7 @@ class MovesToCpu(Staging):
         return leaf.detach().to("cpu")
 
 
-@breaks("async.optimizer-step", "wrong-data", "AdamW took a step")
+@breaks("async.optimizer-step", "wrong-data", "AdamW took step")
 @breaks("async.tensors-are-staged", "wrong-data", LATER)
 class SharesScalars(Staging):
     def copy(self, leaf):

@@ -7,16 +7,16 @@ from typing import Any
 import torch.distributed as dist
 
 from conformance import compat
-from conformance.checks.crash.interrupted import committed_means_whole
+from conformance.checks.crash.interrupted import whole_or_absent
 from conformance.checks.registry import check, has_option
 from conformance.drivers.async_saves import Pending, begin
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_writes
-from conformance.faults.saves import AsyncSave, Reloaded
-from conformance.faults.sweep import Trial, sweep
+from conformance.faults.saves import AsyncSave
+from conformance.faults.sweep import sweep
 from conformance.findings import Violation, after, require
 from conformance.process.gates import Gate
-from conformance.results import Basis, Outcome, Restart
+from conformance.results import Basis, Outcome
 from conformance.states.generations import generation
 from conformance.states.shards import per_rank
 
@@ -37,9 +37,8 @@ def returns_before_write(backend: BackendDriver) -> None:
         pending.must_succeed()
     require(not pending.future.done(), "The future was done before any item had been written.")
     pending.must_succeed()
-    with after("The future was done, and another process loaded the checkpoint."):
+    with backend.case("The future was done, and another process loaded the checkpoint."):
         backend.elsewhere(lambda: backend.must_load(state, at))
-    backend.trial("held at the first item")
 
 
 def must_have_failed(backend: BackendDriver, pending: Pending, story: str) -> None:
@@ -63,12 +62,6 @@ def fail_and_go_on(backend: BackendDriver, failed: Gate, **options: Any) -> None
         pending.must_hold_state_of_call()
 
 
-def raises_or_is_whole(trial: Trial[Reloaded]) -> None:
-    if trial.attempt.returned:
-        trial.restart.must_be(Restart.NEW, after="The future succeeded.")
-    committed_means_whole(trial)
-
-
 @check(
     "async.failure-reaches-future",
     likely="The error is lost on a thread, or a lock or half a result of the failed save stays on"
@@ -78,11 +71,10 @@ def failure_reaches_future(backend: BackendDriver) -> None:
     """A background failure is raised by the future and commits nothing, and the next save works."""
     fail_and_go_on(backend, backend.gate())
     backend.trial("planner error")
-    sweep([AsyncSave(backend)], failed_writes, rule=raises_or_is_whole)
+    sweep([AsyncSave(backend)], failed_writes, rule=whole_or_absent)
     if backend.profile != "quick":
-        with after("On 2 ranks:"):
+        with backend.case("On 2 ranks:"):
             backend.ranks(2, lambda: fail_and_go_on(backend, backend.gate()))
-        backend.trial("two ranks")
 
 
 @check(

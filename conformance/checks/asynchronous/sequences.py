@@ -43,9 +43,8 @@ def repeated_saves(backend: BackendDriver) -> None:
         "more keys and larger tensors": generation(7, items=6, size=512),
         "other keys": other_layout(9),
     }.items():
-        with after(f"Saving {story} through the same writer:"):
+        with backend.case(f"Saving {story} through the same writer:"):
             survives_change(backend, step, writer)
-        backend.trial(story)
 
 
 @check(
@@ -77,9 +76,8 @@ def overlapping_saves(backend: BackendDriver) -> None:
     overlap()
     backend.trial("one process")
     if backend.profile != "quick" and takes(backend.adapter, "async_save", "process_group"):
-        with after("On 2 ranks:"):
+        with backend.case("On 2 ranks:"):
             backend.ranks(2, overlap)
-        backend.trial("two ranks")
 
 
 @check("async.schedules", basis=Basis.DOCUMENTED, likely=NOT_COPIED)

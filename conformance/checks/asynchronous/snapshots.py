@@ -15,10 +15,12 @@ from conformance.drivers.backend import BackendDriver
 from conformance.findings import after
 from conformance.results import Basis
 from conformance.states.generations import State, generation
+from conformance.states.real import RealRun
 from conformance.states.recipes import build, noise, recipe
 from conformance.states.shards import sharded
+from conformance.states.stamped import Stamp
 from conformance.states.tensors import COMMON_DTYPES, DTYPES, values
-from conformance.states.training import Training, change
+from conformance.states.training import change
 
 NOT_COPIED = (
     "Staging does not copy what is already on the CPU: `.to('cpu')`, `.cpu()`, `.detach()` and"
@@ -81,9 +83,8 @@ def values_are_staged(backend: BackendDriver) -> None:
     pending = begin(backend, state, backend.location())
     change(progress.members)
     state["nested"]["w"] = values((2,), 1)
-    with after("A Stateful's tensors were changed, and a dict's entry was replaced."):
+    with backend.case("A Stateful's tensors were changed, and a dict's entry was replaced."):
         pending.must_hold_state_of_call()
-    backend.trial("containers")
 
     state = {"list": [1, [2]], "set": {1}, "deque": collections.deque([1]), "bytes": bytearray(2)}
     state |= {"object": argparse.Namespace(step=1), "dict": {"step": 1}, "pair": (torch.ones(2), 1)}
@@ -100,16 +101,14 @@ def values_are_staged(backend: BackendDriver) -> None:
 @check("async.optimizer-step", basis=Basis.DOCUMENTED, likely=NOT_COPIED, preload=compat.COMPILER)
 def optimizer_step(backend: BackendDriver) -> None:
     """A real optimizer step after async_save has returned does not reach the checkpoint."""
-    training = Training(seed=0)
-    training.step(0)
-    tensors = {"model": training.model, "moments": training.optimizer.state_dict()["state"]}
-    for state in (tensors, {"training": training}):
+    (run := RealRun(seed=0)).become(Stamp(1))
+    moments = run.states["optimizer"].state_dict()["state"]
+    for step, state in (2, {"model": run.states["model"], "moments": moments}), (3, run.states):
         with backend.unless_unsupported():
             pending = begin(backend, state, backend.location())
-            training.step(1)
-            with after("AdamW took a step."):
+            run.become(Stamp(step))
+            with backend.case(f"AdamW took step {step}."):
                 pending.must_hold_state_of_call()
-            backend.trial(tuple(state))
 
 
 @check(
@@ -150,9 +149,8 @@ def separate_futures(backend: BackendDriver) -> None:
     """
     stager, state = compat.background_stager(), generation(1)
     for number in (1, 2):
-        with after(f"In save {number} through torch's DefaultStager:"):
+        with backend.case(f"In save {number} through torch's DefaultStager:"):
             survives_change(backend, state, async_stager=stager)
-        backend.trial(number)
 
 
 @check(
@@ -176,6 +174,5 @@ def process_mode(backend: BackendDriver) -> None:
             survives_change(backend, state, writer, **compat.process_mode())
 
     for world in backend.by_profile((1,), (1, 2)):
-        with backend.unless_unsupported(), after(f"In process mode, on {world} of {world} ranks:"):
+        with backend.unless_unsupported(), backend.case(f"In process mode, in a world of {world}:"):
             backend.ranks(world, save_twice, spawns=True)
-            backend.trial(world)

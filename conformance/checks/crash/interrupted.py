@@ -25,6 +25,12 @@ def returned_means_whole(trial: Trial[Reloaded]) -> None:
         trial.restart.must_be(Restart.NEW, after="save() returned all the same.")
 
 
+def whole_or_absent(trial: Trial[Reloaded]) -> None:
+    returned_means_whole(trial)
+    committed_means_whole(trial)
+    never_wrong(trial)
+
+
 def harmless(load: Trial[Reloaded]) -> None:
     load.attempt.value.must_not_be_wrong()
     load.restart.must_be(Restart.NEW, after="The failed loads had spoilt the checkpoint.")

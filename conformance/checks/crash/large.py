@@ -1,11 +1,7 @@
 """Faults in saves so large that a backend may take another path."""
 
 from conformance.checks.crash.debris import retry
-from conformance.checks.crash.interrupted import (
-    committed_means_whole,
-    never_wrong,
-    returned_means_whole,
-)
+from conformance.checks.crash.interrupted import whole_or_absent
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_writes
@@ -22,9 +18,7 @@ _OTHER_PATH = (
 
 
 def must_be_safe(trial: Trial[Reloaded]) -> None:
-    returned_means_whole(trial)
-    committed_means_whole(trial)
-    never_wrong(trial)
+    whole_or_absent(trial)
     fault = trial.state.fault
     again = trial.scenario.state(3) if fault and fault.size and fault.kills else other_layout(3)
     with after("The save was tried again, with other values."):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from conformance.adapter import Location
 from conformance.checks.registry import check
-from conformance.drivers.manager import ManagerDriver, TrainingJob, in_mode, saving
+from conformance.drivers.manager import ManagerDriver, TrainingJob, saving
 from conformance.drivers.trainer import Trainer
 from conformance.faults.errors import failed_writes
 from conformance.faults.steps import Restarted, Steps, plain_saves
@@ -25,7 +25,6 @@ def slow_storage(manager: ManagerDriver, at: Location, background: bool) -> Iter
         job.save(OLD)
         job.hold()
         yield job
-    manager.trial(background)
 
 
 @check(
@@ -40,7 +39,7 @@ def save_captures_the_moment(manager: ManagerDriver) -> None:
     """
     for background in manager.modes:
         at = manager.folder()
-        with in_mode(background, "The states changed as soon as save(20) had returned."):
+        with manager.in_mode(background, "The states changed as soon as save(20) had returned."):
             with slow_storage(manager, at, background) as job:
                 job.do(lambda trainer: trainer.save(NEW, train_on=True))
                 job.release()
@@ -55,7 +54,7 @@ def save_captures_the_moment(manager: ManagerDriver) -> None:
 def overlapping_saves_all_land(manager: ManagerDriver) -> None:
     """Saves that follow each other with no wait are each stored under their own step."""
     at, background = manager.folder(), manager.modes[-1]
-    with in_mode(background, "save(30) came while step 20 was held back, and wait() returned."):
+    with manager.in_mode(background, "save(30) came while step 20 was held; wait() returned."):
         with slow_storage(manager, at, background) as job:
             job.do(saving(NEW))
             job.save(Stamp(30))
@@ -69,7 +68,7 @@ def overlapping_saves_all_land(manager: ManagerDriver) -> None:
 def wait_finishes_saves(manager: ManagerDriver) -> None:
     """When `wait` returns, the pending save is committed, however slow the storage is."""
     at, background = manager.folder(), manager.modes[-1]
-    with in_mode(background, "wait() returned after save(20), and the job was killed."):
+    with manager.in_mode(background, "wait() returned after save(20), and the job was killed."):
         with slow_storage(manager, at, background) as job:
             job.save(NEW)
         manager.resume(at).must_be(NEW)
@@ -83,7 +82,7 @@ def close_finishes_saves(manager: ManagerDriver) -> None:
     """When `close` returns, the pending save is committed, however slow the storage is."""
     for background in manager.modes:
         at = manager.folder()
-        with in_mode(background, "close() returned after save(20), and the job was killed."):
+        with manager.in_mode(background, "close() returned after save(20), and the job died."):
             with slow_storage(manager, at, background) as job:
                 job.do(saving(NEW))
                 job.finish()
@@ -98,7 +97,7 @@ def load_during_save_is_whole(manager: ManagerDriver) -> None:
     """A resume during a pending save waits for it, or gives the step before."""
     background = manager.modes[-1]
     with (
-        in_mode(background, "The save of step 20 was held back."),
+        manager.in_mode(background, "The save of step 20 was held back."),
         slow_storage(manager, manager.folder(), background) as job,
     ):
         job.do(saving(NEW))

@@ -97,10 +97,7 @@ def step_can_be_saved_again(manager: ManagerDriver) -> None:
 
 def go_on(manager: ManagerDriver, at: Location) -> None:
     """In a folder whose last steps are 9 and 10."""
-    with manager.job(at) as job:
-        job.load().must_be(Stamp(10))
-        job.save(Stamp(11, take=2))
-        job.finish()
+    manager.run(at, 11, take=2, since=10)
     with after("With keep=2, step 11 was saved."):
         manager.must_hold(at, Stamp(10), Stamp(11, take=2))
 
@@ -120,9 +117,8 @@ def file_times_do_not_matter(manager: ManagerDriver) -> None:
         "an hour ahead": retimed(stored, reverse=False, shift=_HOUR),
     }.items():
         manager.area(at).restore(snapshot)
-        with after(f"The file times of steps 9 and 10 were {story}."):
+        with manager.case(f"The file times of steps 9 and 10 were {story}."):
             go_on(manager, at)
-        manager.trial(story)
 
 
 @check(
@@ -136,10 +132,9 @@ def copied_folder_resumes(manager: ManagerDriver) -> None:
     stored = manager.area(at).snapshot()
     for story in ("copied", "moved"):
         manager.area(copy := manager.folder()).restore(stored)
-        with after(f"The folder was {story}."):
+        with manager.case(f"The folder was {story}."):
             go_on(manager, copy)
             left = files(manager.area(at).snapshot())
             untouched = story == "moved" or left == files(stored)
             require(untouched, "That changed the original.", Outcome.WRONG_DATA)
         manager.area(at).restore({})
-        manager.trial(story)

@@ -81,6 +81,5 @@ def resumes_on_this_backend(backend: BackendDriver) -> None:
             allowed = live_and_die(backend, at, allowed, kill)
         story = f"Step {allowed[0].step} was saved, and the next save was killed {kill}."
         backend.trial(kill.story)
-    with after(story):
+    with backend.case(story):
         resume(backend, at, allowed)
-    backend.trial("the last job")

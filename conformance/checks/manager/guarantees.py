@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from conformance.adapter import Location
 from conformance.checks.manager.crashes import can_roll_back, old_or_new
 from conformance.checks.registry import check
-from conformance.drivers.manager import ManagerDriver, in_mode
+from conformance.drivers.manager import ManagerDriver
 from conformance.drivers.trainer import Trainer, attempt
 from conformance.faults.damage import missing_data
 from conformance.faults.power_loss import power_loss, power_loss_after_errors
@@ -46,7 +46,7 @@ def new_work_survives_rollback(manager: ManagerDriver) -> None:
     for background in manager.modes:
         manager.run(at := manager.folder(), 10, 20, 30, keep=3)
         story = "With keep=2, a job went back to step 10 of 10, 20 and 30, and saved 11 and 12."
-        with in_mode(background, story):
+        with manager.in_mode(background, story):
             with manager.job(at, background=background) as job:
                 job.load(10).must_be(Stamp(10))
                 job.save(Stamp(11), Stamp(12))
@@ -56,13 +56,9 @@ def new_work_survives_rollback(manager: ManagerDriver) -> None:
                 manager.loads(at, 11)[0].must_be(Stamp(11))
                 if manager.area(at).snapshot() != stored:
                     manager.area(at).restore(stored)
-            with manager.job(at, background=background) as job:
-                job.load().must_be(Stamp(12))
-                job.save(Stamp(20, take=2))
-                job.finish()
+            manager.run(at, 20, take=2, since=12, background=background)
             with after("The next job saved step 20 anew."):
                 manager.must_hold(at, Stamp(12), Stamp(20, take=2))
-        manager.trial(background)
 
 
 @check(
@@ -76,13 +72,12 @@ def resumes_after_export(manager: ManagerDriver) -> None:
         raise NotRun("The adapter has no export=. Give it one if the manager can export a model.")
     for background in manager.modes:
         at = manager.folder()
-        with in_mode(background, "Steps 10 and 20 were saved, and the model was exported at 25."):
+        with manager.in_mode(background, "After steps 10 and 20, the model was exported at 25."):
             with manager.job(at, background=background) as job:
                 job.save(Stamp(10), Stamp(20))
                 job.do(lambda trainer: trainer.export(Stamp(25)))
                 job.finish()
             manager.resume(at).must_be(Stamp(20), Stamp(25))
-        manager.trial(background)
 
 
 @check(
@@ -145,11 +140,10 @@ def two_jobs_lose_nothing(manager: ManagerDriver) -> None:
     pauses = [fault for fault in pauses if fault.effect is Effect.STORES and fault.nth == 1]
     for pause in manager.sample(pauses, manager.by_profile(1, 5, 99, remote=2)):
         for second in (Stamp(40, take=2), Stamp(50)):
-            with after(f"A job saving step 40 was paused {pause}, and another saved {second}."):
+            with manager.case(f"A save of step 40 was paused {pause}; another job saved {second}."):
                 acknowledged = overlap(manager, at := clean.prepared(), pause, second)
                 least = max([Stamp(30), *acknowledged]).step
                 whole = (each for each in (Stamp(30), Stamp(40), second) if each.step >= least)
                 manager.resume(at).must_be(*whole)
-            manager.trial((pause.story, second))
     if not pauses:
         raise NotRun("The save could not be paused: it writes only through native code.")

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from conformance.adapter import Manager
 from conformance.checks.registry import check
-from conformance.drivers.manager import ManagerDriver, in_mode, saving
+from conformance.drivers.manager import ManagerDriver, saving
 from conformance.drivers.trainer import Trainer
 from conformance.findings import after
 from conformance.media import Feature
@@ -36,22 +36,20 @@ def ranks_resume_together(manager: ManagerDriver) -> None:
     may refuse, on all ranks, a step from another number of ranks.
     """
     at, background = manager.folder(), manager.modes[-1]
-    with in_mode(background, "Two ranks saved steps 10 and 20."):
+    with manager.in_mode(background, "Two ranks saved steps 10 and 20."):
         with manager.job(at, background=background, world=2) as job:
             for step in (10, 20):
                 job.do(saving(Stamp(step)))
                 job.do(_train)
             job.do(Trainer.wait)
             job.load().must_be(Stamp(20))
-        manager.trial(2)
-        with after("One rank took over."), manager.job(at, background=background) as job:
+        with manager.case("One rank took over."), manager.job(at, background=background) as job:
             if (resumed := job.load()).error:
                 return
             resumed.must_be(Stamp(20))
             job.save(Stamp(30))
         with after("One rank saved step 30, and two took over."), manager.job(at, world=2) as job:
             job.load().must_raise_or_be(Stamp(30))
-        manager.trial((2, 1, 2))
 
 
 @check(
@@ -72,7 +70,7 @@ def one_failed_rank_spoils_the_step(manager: ManagerDriver) -> None:
         return dist.get_rank() == 0
 
     at, background = manager.folder(), manager.modes[-1]
-    with in_mode(background, "Rank 1 could write nothing of step 20."):
+    with manager.in_mode(background, "Rank 1 could write nothing of step 20."):
         with manager.job(at, background=background, world=2) as job:
             job.save(Stamp(10))
             acknowledged = job.under(fault, store).value
@@ -81,4 +79,3 @@ def one_failed_rank_spoils_the_step(manager: ManagerDriver) -> None:
             again = Stamp(job.load().must_be(*allowed).step + 10, take=2)
             job.save(again)
             job.load().must_be(again)
-    manager.trial("rank 1")

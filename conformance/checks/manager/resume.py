@@ -1,7 +1,7 @@
 """Which step a manager loads when nothing goes wrong."""
 
 from conformance.checks.registry import check
-from conformance.drivers.manager import ManagerDriver, in_mode
+from conformance.drivers.manager import ManagerDriver
 from conformance.findings import after
 from conformance.media import Feature
 from conformance.states.stamped import BLANK, Stamp
@@ -20,15 +20,14 @@ def resumes_the_newest_step(manager: ManagerDriver) -> None:
     for background in manager.modes:
         at = manager.location()
         with manager.job(at, background=background) as job:
-            with in_mode(background, "The folder did not exist yet."):
+            with manager.in_mode(background, "The folder did not exist yet."):
                 job.load().must_be(BLANK)
-            with in_mode(background, "Steps 10 and 20 were saved, and the same job went on."):
+            with manager.in_mode(background, "The same job had saved steps 10 and 20."):
                 job.save(Stamp(10), Stamp(20))
                 job.load().must_be(Stamp(20))
                 job.save(Stamp(30))
-        with in_mode(background, "Step 30 was acknowledged, and the job was killed."):
+        with manager.in_mode(background, "Step 30 was acknowledged, and the job was killed."):
             manager.resume(at).must_be(Stamp(30))
-        manager.trial(background)
     with after("The folder was empty."):
         manager.resume(manager.folder()).must_be(BLANK)
 
@@ -45,10 +44,9 @@ def steps_order_as_numbers(manager: ManagerDriver) -> None:
     runs = [(8, 9, 10), (500, 2500), (99_999, 900_000, 10_000_000)]
     at = manager.folder()
     for steps in runs:
-        with after(f"With keep=2, the steps went on with {list(steps)}."):
+        with manager.case(f"With keep=2, the steps went on with {list(steps)}."):
             manager.run(at, *steps)
             manager.must_hold(at, *map(Stamp, steps[-2:]))
-        manager.trial(steps)
 
 
 @check(
@@ -61,9 +59,8 @@ def explicit_step_is_loaded(manager: ManagerDriver) -> None:
     manager.run(at := manager.folder(), 1, 10, 12, keep=3)
     steps = (12, 10, 1)[: manager.kept(3)]
     for step, loaded in zip(steps, manager.loads(at, *steps), strict=True):
-        with after("Steps 1, 10 and 12 were saved."):
+        with manager.case(f"Steps 1, 10 and 12 were saved, and {step} was asked for."):
             loaded.must_be(Stamp(step))
-        manager.trial(step)
 
 
 @check(
@@ -81,9 +78,8 @@ def missing_step_is_an_error(manager: ManagerDriver) -> None:
     ]
     for story, at, steps in cases:
         for step, loaded in zip(steps, manager.loads(at, *steps), strict=True):
-            with after(story):
+            with manager.case(f"{story} Step {step} was asked for."):
                 loaded.must_raise()
-            manager.trial((story, step))
 
 
 @check(
@@ -98,14 +94,10 @@ def saves_hold_current_state(manager: ManagerDriver) -> None:
     for background in manager.modes:
         at = manager.folder()
         story = "One job saved steps 1 and 2. The next resumed from step 2, and saved 3 and 4."
-        with in_mode(background, story):
+        with manager.in_mode(background, story):
             manager.run(at, 1, 2, keep=4, background=background)
-            with manager.job(at, keep=4, background=background) as job:
-                job.load().must_be(Stamp(2))
-                job.save(Stamp(3), Stamp(4))
-                job.finish()
+            manager.run(at, 3, 4, since=2, keep=4, background=background)
             manager.must_hold(at, *map(Stamp, (1, 2, 3, 4)))
-        manager.trial(background)
 
 
 @check(
@@ -117,6 +109,5 @@ def listings_are_paged(manager: ManagerDriver) -> None:
     """A resume finds the newest step although a listing takes several pages."""
     manager.run(at := manager.folder(), 1, 2, 3, 4, keep=4)
     manager.medium.set_page_size(2)
-    with after("Four steps were saved, and the server gave two entries a page."):
+    with manager.case("Four steps were saved, and the server gave two entries a page."):
         manager.must_hold(at, Stamp(3), Stamp(4))
-    manager.trial("two entries a page")

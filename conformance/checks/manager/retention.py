@@ -2,7 +2,7 @@
 
 from conformance.checks.manager.crashes import old_or_new
 from conformance.checks.registry import check
-from conformance.drivers.manager import ManagerDriver, in_mode, storing
+from conformance.drivers.manager import ManagerDriver, storing
 from conformance.drivers.trainer import Trainer
 from conformance.faults.errors import write_errors
 from conformance.faults.kills import at_operations, kills
@@ -37,10 +37,9 @@ def keeps_the_newest_steps(manager: ManagerDriver) -> None:
     """
     for background in manager.modes:
         at = manager.folder()
-        with in_mode(background, "With keep=3, steps 1, 10, 11 and 12 were saved."):
+        with manager.in_mode(background, "With keep=3, steps 1, 10, 11 and 12 were saved."):
             manager.run(at, 1, 10, 11, 12, keep=3, background=background)
             manager.must_hold(at, Stamp(10), Stamp(11), Stamp(12))
-        manager.trial(background)
 
 
 @check(
@@ -95,7 +94,7 @@ def _beside_crashed_steps(manager: ManagerDriver, kill: Fault) -> None:
 def _through_failed_saves(manager: ManagerDriver, background: bool, error: Fault) -> None:
     at, stamps = manager.folder(), [Stamp(step) for step in (1, 2, 3, 4)]
     story = f"With keep=2, in each of the saves of steps 2, 3 and 4, {error}."
-    with in_mode(background, story):
+    with after("With open_async: " * background + story):
         with manager.job(at, background=background) as job:
             job.save(stamps[0])
             fired = [job.under(error, storing(stamp)).fired for stamp in stamps[1:]]
@@ -144,7 +143,7 @@ def foreign_entries_are_spared(manager: ManagerDriver) -> None:
             job.attempt(Trainer.close)
         left = files(manager.area(at).snapshot())
         lost = [name for name, entry in foreign.items() if left.get(name) != entry.data]
-        with in_mode(background, "With keep=2, steps 6, 7 and 8 were saved."):
+        with manager.in_mode(background, "With keep=2, steps 6, 7 and 8 were saved."):
             story = f"That deleted or changed {', '.join(lost[:3])}, which no save had made."
             require(not lost, story, Outcome.WRONG_DATA)
         for name in foreign:
@@ -164,10 +163,7 @@ def foreign_entries_are_ignored(manager: ManagerDriver) -> None:
     manager.area(at).add(foreign)
     tops = sorted({name.partition("/")[0] for name in foreign})
     with after(f"Beside steps 5 and 6 lay {', '.join(tops)}."):
-        with manager.job(at) as job:
-            job.load().must_be(Stamp(6))
-            job.save(Stamp(7), Stamp(8))
-            job.finish()
+        manager.run(at, 7, 8, since=6)
         with after("With keep=2, steps 7 and 8 were saved."):
             manager.must_hold(at, Stamp(7), Stamp(8))
     for name in tops:

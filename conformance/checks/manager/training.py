@@ -4,7 +4,7 @@ from conformance import compat
 from conformance.adapter import Location
 from conformance.checks.manager.ranks import is_distributed
 from conformance.checks.registry import check
-from conformance.drivers.manager import ManagerDriver, in_mode, storing
+from conformance.drivers.manager import ManagerDriver, storing
 from conformance.drivers.trainer import Trainer
 from conformance.findings import after
 from conformance.states.comparison import must_equal
@@ -45,9 +45,8 @@ def resumes_real_training(manager: ManagerDriver) -> None:
         at, more = manager.folder(), ", with entries that appear at first use" * lazy
         for start in (0, 3, 6):
             story = f"A new job took over real training at step {start}{more}."
-            with in_mode(background, story), manager.unopened(background, host=0) as job:
+            with manager.in_mode(background, story), manager.unopened(background, host=0) as job:
                 job.do(lambda: live(manager, at, background, lazy, start))  # noqa: B023
-            manager.trial((lazy, start))
 
 
 @check(
@@ -67,11 +66,10 @@ def shards_resume_or_are_refused(manager: ManagerDriver) -> None:
         refused = job.under(None, storing(Stamp(10))).error
     manager.trial("saved")
     for world in () if refused else manager.by_profile((2, 1), (2, 1, 3)):
-        with after(f"Two ranks saved shards, and {world} resumed."):
+        with manager.case(f"Two ranks saved shards, and {world} resumed."):
             with manager.job(at, world=world, layout="sharded") as job:
                 resumed = job.load()
             (resumed.must_be if world == 2 else resumed.must_raise_or_be)(Stamp(10))
-        manager.trial(world)
 
 
 @check(
@@ -84,10 +82,9 @@ def each_rank_gets_its_own(manager: ManagerDriver) -> None:
     """Values that differ by rank come back to their own rank, or the save refuses them."""
     for background in manager.modes:
         at = manager.folder()
-        with in_mode(background, "Each of two ranks had its own random state and data position."):
+        with manager.in_mode(background, "Each rank had its own random state and data position."):
             with manager.job(at, background=background, world=2, layout="per rank") as job:
                 refused = job.under(None, storing(Stamp(10))).error
             if not refused:
                 with manager.job(at, world=2, layout="per rank") as job:
                     job.load().must_be(Stamp(10))
-        manager.trial(background)

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import FailAt, Hooked
-from conformance.findings import Violation, after, require
+from conformance.findings import Violation, require
 from conformance.media import hook
 from conformance.media.injector import PATIENCE_SECONDS
 from conformance.process.gates import eventually
@@ -98,9 +98,8 @@ def write_future(backend: BackendDriver) -> None:
 )
 def read_future(backend: BackendDriver) -> None:
     """The future from `read_data` completes only when every item has been delivered."""
-    state, at = generation(1), backend.location()
     backend.watch()
-    backend.save(state, at)
+    at = backend.saved(state := generation(1))
     delivered: set[str] = set()
     at_completion: list[tuple[set[str], int]] = []
 
@@ -125,8 +124,7 @@ def read_future(backend: BackendDriver) -> None:
 )
 def read_errors_are_raised(backend: BackendDriver) -> None:
     """An error while any item is delivered makes the load raise."""
-    state, at = generation(1), backend.location()
-    backend.save(state, at)
+    at = backend.saved(state := generation(1))
     for key in state:
         fail = FailAt(key)
         error = backend.try_load(poisoned(state), at, planner=backend.load_planner(fail))
@@ -155,8 +153,8 @@ def one_result_per_item(backend: BackendDriver) -> None:
         return future
 
     for items in (1, 5):
-        at = backend.location()
-        backend.save(generation(1, items), None, Hooked(backend.writer(at), write_data=note))
+        writer = Hooked(backend.writer(backend.location()), write_data=note)
+        backend.save(generation(1, items), None, writer)
         planned, results = calls.pop()
         require(isinstance(results, list), f"The future holds a {type(results).__name__}.")
         for result in results:
@@ -192,9 +190,8 @@ def acknowledged_save_loads(backend: BackendDriver) -> None:
 
     with backend.start() as saver:
         saver.do(save_and_live)
-        with after("The save returned in another process, which is still running."):
+        with backend.case("The save returned in another process, which is still running."):
             backend.must_load(state, lives)
-    backend.trial("saver lives")
 
     def save_and_die() -> None:
         writer = backend.writer(dies)
@@ -205,6 +202,5 @@ def acknowledged_save_loads(backend: BackendDriver) -> None:
         ending = saver.workers[0].run(save_and_die)
     if ending.status != -signal.SIGKILL:
         raise ending.finding or Violation(Outcome.OTHER, "The saver survived SIGKILL.")
-    with after("The save returned, and its process was killed."):
+    with backend.case("The save returned, and its process was killed."):
         backend.must_load(state, dies)
-    backend.trial("saver killed")

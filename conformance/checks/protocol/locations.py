@@ -30,23 +30,21 @@ def checkpoint_id(backend: BackendDriver) -> None:
     writer = backend.writer(home)
     with calling("reset()", Outcome.OTHER):
         writer.reset()
-    with after("After reset() with no argument:"):
+    with backend.case("After reset() with no argument:"):
         backend.save(first, None, writer)
         reader = backend.reader(home)
         with calling("reset()", Outcome.OTHER):
             reader.reset()
         backend.must_load(first, None, reader)
-    backend.trial("reset()")
     for form in (str, Path):
         away = backend.adapter.checkpoint_id(backend.location())
         if form is Path and not os.path.isabs(away):
             continue
-        with after(f"With checkpoint_id= as a {form.__name__}, naming another location:"):
+        with backend.case(f"With checkpoint_id= as a {form.__name__}, naming another location:"):
             backend.save(generation(2), home, checkpoint_id=form(away))
             with after("At the location that the writer was built for,"):
                 backend.must_load(first, home)
             backend.must_load(generation(2), home, checkpoint_id=form(away))
-        backend.trial(form.__name__)
 
 
 @check(
@@ -67,16 +65,13 @@ def reuse(backend: BackendDriver) -> None:
             backend.save(state, places[number], writer, **moved)
     reader = backend.reader(backend.round_trip(generation(9)))
     for turn, number in enumerate((3, 1, 0, 2, 1)):
-        with after(
+        with backend.case(
             f"Load {turn + 1} through one reader asked for save {number + 1} of one writer."
         ):
             backend.must_load(states[number], None, reader, checkpoint_id=ids[number])
-        backend.trial(turn)
 
 
-def save_or_keep(
-    backend: BackendDriver, state: State, at: Location, old: State | None
-) -> State | None:
+def save_or_keep(backend: BackendDriver, state: State, at: Location, old: State) -> State:
     """Save over `old`, and return whichever of the two the location must now hold."""
     return state if backend.try_save(state, at) is None else old
 
@@ -88,8 +83,7 @@ def save_or_keep(
 )
 def overwrite(backend: BackendDriver) -> None:
     """Saving over a checkpoint gives the new one, or is refused and leaves the old one whole."""
-    holds: State | None = generation(1)
-    at = backend.round_trip(generation(1))
+    at = backend.round_trip(holds := generation(1))
     for story, state in {
         "new values": generation(3),
         "the keys in another order": generation(4),
@@ -97,11 +91,11 @@ def overwrite(backend: BackendDriver) -> None:
         "more and larger tensors": generation(6, items=6, size=1024),
     }.items():
         holds = save_or_keep(backend, state, at, holds)
-        assert holds is not None
-        with after(f"A save with {story} {'returned' if holds is state else 'was refused'}."):
+        with backend.case(
+            f"A save with {story} {'returned' if holds is state else 'was refused'}."
+        ):
             backend.must_load(holds, at)
             backend.must_list(holds, at)
-        backend.trial(story)
 
 
 @check(
@@ -114,20 +108,18 @@ def newer_save_is_seen(backend: BackendDriver) -> None:
     at = backend.location()
     backend.try_load(poisoned(generation(1)), at)
     backend.elsewhere(lambda: backend.save(generation(1), at))
-    with after("This process had looked before there was a checkpoint."):
+    with backend.case("This process had looked before there was a checkpoint."):
         reader = backend.reader(at)
         backend.must_load(generation(1), None, reader)
-    backend.trial("created")
     for number in (2, 3):
         newer = generation(number)
         if backend.elsewhere(lambda: backend.try_save(newer, at) is not None, number % 2):  # noqa: B023
             return  # a backend may refuse to overwrite
-        with after("This process had loaded the checkpoint that another has now replaced."):
+        with backend.case("This process had loaded the checkpoint that another has now replaced."):
             backend.must_load(newer, None, backend.reader(at))
             with calling("reset()", Outcome.OTHER):
                 reader.reset()
             backend.must_load(newer, None, reader)
-        backend.trial(number)
 
 
 @check(
@@ -179,20 +171,20 @@ def stay_apart(backend: BackendDriver, names: Sequence[str], *, may_refuse: bool
     The first name is saved over last, so that a save to it cannot repair what another destroyed.
     """
     folder, numbers = backend.folder(), itertools.count()
-    holds: dict[str, State | None] = {}
+    holds: dict[str, State] = {}
     broken: dict[str, Violation] = {}
     for round_of_saves in (names, names[:0:-1], names[:1]):
         for name in round_of_saves:
             state = generation(next(numbers), items=2, size=8)
             if name in holds or may_refuse:
-                holds[name] = save_or_keep(backend, state, folder / name, holds.get(name))
+                holds[name] = save_or_keep(backend, state, folder / name, holds.get(name, {}))
                 continue
             with after(f"Beside {list(holds)}, at {name!r}:"):
                 backend.save(state, folder / name)
             holds[name] = state
         for name, held in holds.items():
             try:
-                if held is not None:
+                if held:
                     backend.must_load(held, folder / name)
             except Violation as violation:
                 story = f"After saves to each of {list(round_of_saves)}, at {name!r}:"
@@ -274,23 +266,16 @@ def copies_load(backend: BackendDriver) -> None:
     """
     at = backend.round_trip(generation(1))
     held = save_or_keep(backend, generation(3), at, generation(1))
-    assert held is not None
-    stored, copy, moved = (
-        backend.area(at).snapshot(),
-        backend.folder() / "a",
-        backend.folder() / "b",
-    )
+    stored = backend.area(at).snapshot()
+    copy, moved = backend.folder() / "a", backend.folder() / "b"
     backend.area(copy).restore(retimed(stored, reverse=True))
     backend.area(moved).restore(retimed(stored, reverse=False))
-    with after("It was copied."):
+    with backend.case("It was copied."):
         backend.must_load(held, copy)
         in_copy = save_or_keep(backend, generation(5), copy, held)
-        assert in_copy is not None
         with after("The copy was saved over."):
             backend.must_load(in_copy, copy)
             backend.must_load(held, at)
-    backend.trial("copied")
     backend.area(replace(at, uri=at.uri.rpartition("/")[0])).restore({})
-    with after("It was moved."):
+    with backend.case("It was moved."):
         backend.must_load(held, moved)
-    backend.trial("moved")

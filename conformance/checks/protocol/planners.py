@@ -13,7 +13,7 @@ from conformance.adapter import Location, takes_any_planner
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.workspace import calling
-from conformance.findings import after, require
+from conformance.findings import require
 from conformance.results import Basis, Outcome
 from conformance.states.comparison import must_equal, poisoned
 from conformance.states.generations import State, generation
@@ -68,11 +68,8 @@ def save_planner(backend: BackendDriver) -> None:
         "reorders the items in finish_plan": (Reversing(), state),
     }
     for story, (planner, expected) in cases.items():
-        with after(f"The planner {story}."):
-            at = backend.location()
-            backend.save(state, at, planner=planner)
-            backend.must_load(expected, at)
-        backend.trial(story)
+        with backend.case(f"The planner {story}."):
+            backend.must_load(expected, backend.saved(state, planner=planner))
 
 
 class Detour(dcp.DefaultLoadPlanner):
@@ -117,9 +114,8 @@ class Swapping(dcp.DefaultLoadPlanner):
 def load_planner(backend: BackendDriver) -> None:
     """A reader fills the tensor from `resolve_tensor` and then commits it, once for each item."""
     state = {**generation(1, items=2), "scalar": values((), 0)}
-    at, detour = backend.location(), Detour()
-    backend.save(state, at)
-    with after("The planner doubles each tensor in commit_tensor."):
+    at, detour = backend.saved(state), Detour()
+    with backend.case("The planner doubles each tensor in commit_tensor."):
         backend.must_load({key: tensor * 2 for key, tensor in state.items()}, at, planner=detour)
         committed = sorted(key for key, _ in detour.commits)
         require(committed == sorted(state), f"commit_tensor was called for {committed}.")
@@ -127,14 +123,11 @@ def load_planner(backend: BackendDriver) -> None:
             all(resolved for _, resolved in detour.commits),
             "commit_tensor was given another tensor than resolve_tensor had returned.",
         )
-    backend.trial("detour")
-    with after("The planner sends each tensor to the other's key."):
+    with backend.case("The planner sends each tensor to the other's key."):
         backend.must_load({"w0": state["w1"], "w1": state["w0"]}, at, planner=Swapping())
-    backend.trial("swap")
-    with backend.unless_unsupported(), after("The planner sends each value to the other's key."):
-        backend.save({"w0": 10, "w1": 11}, at := backend.location())
+    with backend.unless_unsupported(), backend.case("The planner swaps the keys of two values."):
+        at = backend.saved({"w0": 10, "w1": 11})
         backend.must_load({"w0": 11, "w1": 10}, at, planner=Swapping())
-        backend.trial("swap values")
 
 
 class Tiling(dcp.DefaultLoadPlanner):
@@ -165,11 +158,10 @@ def must_load_in_tiles(
     target = poisoned(state)
     tiles = range(2 ** next(iter(state.values())).dim())[::-1]
     loads = [tiles] if together else [[tile] for tile in tiles]
-    with after(f"The planner reads each tensor as {len(tiles)} tiles, {len(loads[0])} at a time."):
+    with backend.case(f"Each tensor is read as {len(tiles)} tiles, {len(loads[0])} at a time."):
         for chosen in loads:
             backend.load(target, at, planner=Tiling(*chosen))
         must_equal(state, target)
-    backend.trial(len(tiles))
 
 
 def matrices() -> State:
@@ -226,9 +218,7 @@ class RawBytesBack(dcp.DefaultLoadPlanner):
 def bytes_are_opaque(backend: BackendDriver) -> None:
     """`load_bytes` gets exactly the bytes that `resolve_data` gave, in whatever format."""
     state = {"a": b"not a pickle\0\0", "b": b"\xff\r\n" * 1000, "c": b"\0"}
-    at = backend.location()
-    backend.save(state, at, planner=RawBytes())
-    backend.must_load(state, at, planner=RawBytesBack())
+    backend.must_load(state, backend.saved(state, planner=RawBytes()), planner=RawBytesBack())
     backend.trial("raw bytes")
 
 
@@ -266,8 +256,7 @@ def metadata_recovered(backend: BackendDriver) -> None:
     tensors = {"a": values((2, 3), 0), "n": {"b": values((), 1).bfloat16(), "c": torch.arange(4)}}
     for state in (tensors, {**tensors, "step": 7}):
         with backend.unless_unsupported():
-            at, planner = backend.location(), Noting()
-            backend.save(state, at, planner=planner)
+            at = backend.saved(state, planner=(planner := Noting()))
             with calling("read_metadata()", Outcome.UNLOADABLE):
                 found = summary(backend.reader(at).read_metadata())
             for key in sorted({*planner.noted, *found}):
@@ -299,9 +288,9 @@ def planner_data_recovered(backend: BackendDriver) -> None:
 
     torch needs it to rebuild a nested state from a checkpoint alone.
     """
-    state, at, planner = {"model": {"layers": [values((2,), 0)]}}, backend.location(), Annotating()
+    state, planner = {"model": {"layers": [values((2,), 0)]}}, Annotating()
     expected = {"model.layers.0": ("model", "layers", 0), "note": ("a", 1)}
-    backend.save(state, at, planner=planner)
+    at = backend.saved(state, planner=planner)
     require(planner.received == expected, f"finish_plan got planner_data={planner.received!r}.")
     with calling("read_metadata()", Outcome.UNLOADABLE):
         found = backend.reader(at).read_metadata().planner_data
@@ -317,12 +306,10 @@ def planner_data_recovered(backend: BackendDriver) -> None:
 )
 def empty_plans(backend: BackendDriver) -> None:
     """A plan with no items is saved and loaded like any other."""
-    with after("The state is empty."):
+    with backend.case("The state is empty."):
         backend.round_trip({})
-    backend.trial("empty save")
     at = backend.round_trip(generation(1))
-    with after("The load asks for nothing that the checkpoint has."):
+    with backend.case("The load asks for nothing that the checkpoint has."):
         target = poisoned({"other": values((2,), 0)})
         backend.load(target, at, planner=backend.load_planner(lenient=True))
         must_equal(poisoned({"other": values((2,), 0)}), target)
-    backend.trial("empty load")

@@ -63,9 +63,8 @@ def planner_options(backend: BackendDriver) -> None:
     for options, reuse in (*cached * compat.HAS_PLAN_CACHING, (plain, False)):
         for world in backend.worlds(*backend.by_profile([0], [0] if reuse else [0, 2])):
             ranks = f" on {world} ranks" * bool(world)
-            with after(f"With {options}{ranks}{', through one writer' * reuse}:"):
+            with backend.case(f"With {options}{ranks}{', through one writer' * reuse}:"):
                 backend.ranks(world, lambda: save_steps(options, reuse))  # noqa: B023
-            backend.trial((options, reuse, world))
 
 
 class Chunking(dcp.DefaultSavePlanner):
@@ -107,9 +106,8 @@ def several_chunks(backend: BackendDriver) -> None:
     """A rank may write several chunks of one key, as it does for a ShardedTensor."""
 
     def round_trip(steps: tuple[int, int]) -> None:
-        state, at = {"a": values((13, 13), 0), "b": values((4, 4), 1)}, backend.location()
-        backend.save(state, at, planner=Chunking(*steps))
-        backend.must_load(state, at)
+        state = {"a": values((13, 13), 0), "b": values((4, 4), 1)}
+        backend.must_load(state, backend.saved(state, planner=Chunking(*steps)))
 
     def shown(steps: tuple[int, int]) -> str:
         return f"# a 13 by 13 tensor in chunks of {steps[0]} by {steps[1]}"
@@ -149,7 +147,7 @@ def concurrent_loads(backend: BackendDriver) -> None:
     places = [backend.round_trip(state) for state in states]
     for other, nth in itertools.product((0, 1), backend.by_profile([1], [0, 2])):
         planner, story = Pausing(nth), ("the same", "another")[other]
-        with after(f"At item {nth} of a load, a thread loaded {story} checkpoint."):
+        with backend.case(f"At item {nth} of a load, a thread loaded {story} checkpoint."):
             with ThreadPoolExecutor(1) as pool:
                 first = pool.submit(backend.must_load, states[0], places[0], planner=planner)
                 first.add_done_callback(lambda _, planner=planner: planner.paused.set())  # type: ignore[misc]
@@ -157,4 +155,3 @@ def concurrent_loads(backend: BackendDriver) -> None:
                 backend.must_load(states[other], None, backend.reader(places[other]))
                 planner.go.set()
             first.result()
-        backend.trial((other, nth))

@@ -23,8 +23,7 @@ CUBE = "values([3, 4, 5], {})"
 
 def round_trip(backend: BackendDriver, source: str) -> None:
     """The state is built twice, so that a writer that changes it cannot change the oracle."""
-    at = backend.location()
-    backend.save(build(source), at)
+    at = backend.saved(build(source))
     backend.afar(lambda: backend.must_load(build(source), at))
 
 

@@ -9,14 +9,15 @@ from conformance.checks.registry import check
 from conformance.checks.roundtrip.contents import CUBE
 from conformance.compat import COMPILER
 from conformance.drivers.backend import BackendDriver
-from conformance.findings import after, require
+from conformance.findings import require
 from conformance.results import Basis, Outcome
 from conformance.states import recipes
 from conformance.states.comparison import frozen, leaves, must_equal, poisoned
 from conformance.states.generations import State
+from conformance.states.real import RealRun
 from conformance.states.recipes import build, recipe
+from conformance.states.stamped import Stamp
 from conformance.states.tensors import DTYPES
-from conformance.states.training import Training
 
 
 def loads(
@@ -26,8 +27,7 @@ def loads(
     may_raise: bool = False,
 ) -> None:
     """Save once. Each way turns the saved state into a load target and what it must become."""
-    at = backend.location()
-    backend.save(build(source), at)
+    at = backend.saved(build(source))
 
     def load(way: tuple[str, Callable[[State], tuple[State, State]]]) -> None:
         target, expected = way[1](build(source))
@@ -80,8 +80,7 @@ def subset(backend: BackendDriver) -> None:
 def into_views(backend: BackendDriver) -> None:
     """A load fills a view or a parameter in place, and nothing around it."""
     source = recipe("values([3, 4], 0)")
-    at = backend.location()
-    backend.save(build(source), at)
+    at = backend.saved(build(source))
 
     def load(view: str) -> None:
         scene = recipe("base", view, given="base = values([6, 8], 1)")
@@ -128,7 +127,7 @@ def source_unchanged(backend: BackendDriver) -> None:
     def save(source: str) -> None:
         state = build(source)
         before, laid_out = frozen(state), layout(state)
-        backend.save(state, backend.location())
+        backend.saved(state)
         must_equal(before, state, verb="became")
         require(layout(state) == laid_out, "The save moved or re-laid a tensor.", Outcome.OTHER)
 
@@ -148,15 +147,13 @@ def source_unchanged(backend: BackendDriver) -> None:
 )
 def resumes_training(backend: BackendDriver) -> None:
     """A module, an optimizer and a scheduler resume training bit for bit."""
-    original, resumed = Training(seed=0), Training(seed=1)
-    original.step(0, 1, 2)
-    resumed.step(9)  # an optimizer has no state to load into before its first step
-    at = backend.location()
-    backend.save({"training": original.state_dict()}, at)
-    backend.load({"training": resumed}, at)
-    must_equal(original.state_dict(), resumed.state_dict())
-    original.step(3, 4, 5)
-    resumed.step(3, 4, 5)
-    with after("Three steps after the resume,"):
-        must_equal(original.state_dict(), resumed.state_dict(), verb="became")
-    backend.trial("AdamW with StepLR")
+    original, resumed = RealRun(seed=0), RealRun(seed=1)
+    original.become(Stamp(3))
+    resumed.become(Stamp(1))  # an optimizer has no state to load into before its first step
+    at = backend.saved({key: part.state_dict() for key, part in original.states.items()})
+    backend.load(dict(resumed.states), at)
+    must_equal(original.flat(), resumed.flat())
+    original.become(Stamp(6))
+    resumed.become(Stamp(6))
+    with backend.case("Three steps after the resume,"):
+        must_equal(original.flat(), resumed.flat(), verb="became")

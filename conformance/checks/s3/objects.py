@@ -8,11 +8,10 @@ import torch
 from conformance.adapter import takes_any_planner
 from conformance.checks.protocol.locations import ODD_NAMES, save_or_keep, stay_apart
 from conformance.checks.protocol.planners import must_load_in_tiles
-from conformance.checks.registry import check
 from conformance.checks.roundtrip.contents import MIB, round_trips
+from conformance.checks.s3 import s3_check
 from conformance.drivers.backend import BackendDriver
 from conformance.findings import after, require
-from conformance.media import Feature
 from conformance.media.local.folder import Folder
 from conformance.media.snapshots import files
 from conformance.results import Basis, Outcome
@@ -24,10 +23,9 @@ from conformance.states.tensors import values
 _PAGE_SIZE = 5
 
 
-@check(
+@s3_check(
     "s3.multipart-sizes",
     likely="A part is under 5 MiB, the last part is dropped, or parts are put in the wrong order.",
-    needs=Feature.BUCKETS,
     reading=True,
 )
 def multipart_sizes(backend: BackendDriver) -> None:
@@ -37,11 +35,10 @@ def multipart_sizes(backend: BackendDriver) -> None:
     round_trips(backend, (recipes.recipe(recipes.noise(torch.uint8, [n], 0)) for n in sizes))
 
 
-@check(
+@s3_check(
     "s3.ranged-reads",
     basis=Basis.RELIED_ON,
     likely="A Range header's end is inclusive, or a range is counted from the wrong start.",
-    needs=Feature.BUCKETS,
     only_if=takes_any_planner,
     reading=True,
 )
@@ -49,19 +46,16 @@ def ranged_reads(backend: BackendDriver) -> None:
     """Single items, and boxes inside them, load from anywhere in a large checkpoint."""
     shapes = [(3, 3), (1200, 1024), (3, 4), (1100, 1024), (5, 3)]
     state = {f"w{seed}": values(shape, seed) for seed, shape in enumerate(shapes)}
-    at = backend.location()
-    backend.save(state, at)
+    at = backend.saved(state)
     for keys in (["w4"], ["w2"], ["w4", "w0"], ["w3"]):
-        with after(f"Loading only {keys}:"):
+        with backend.case(f"Loading only {keys}:"):
             backend.must_load({key: state[key] for key in keys}, at)
-        backend.trial(tuple(keys))
     must_load_in_tiles(backend, {key: state[key] for key in ("w1", "w2")}, at, together=False)
 
 
-@check(
+@s3_check(
     "s3.listing-pages",
     likely="Only the first page of a listing is read. Follow the continuation token.",
-    needs=Feature.BUCKETS,
     reading=True,
 )
 def listing_pages(backend: BackendDriver) -> None:
@@ -70,21 +64,18 @@ def listing_pages(backend: BackendDriver) -> None:
     The proxy makes the server's pages short, which S3 is free to do.
     """
     backend.medium.set_page_size(_PAGE_SIZE)
-    with after(f"Listings had {_PAGE_SIZE} keys a page."):
+    with backend.case(f"Listings had {_PAGE_SIZE} keys a page."):
         state = generation(1, items=3 * _PAGE_SIZE + 1, size=8)
         at = backend.round_trip(state)
         backend.trial("save")
         holds = save_or_keep(backend, other_layout(2), at, state)
-        assert holds is not None
         backend.must_load(holds, at)
         backend.must_list(holds, at)
-        backend.trial("overwrite")
 
 
-@check(
+@s3_check(
     "s3.prefix-isolation",
     likely="A listing or a deletion uses the location as a prefix without a closing slash.",
-    needs=Feature.BUCKETS,
 )
 def prefix_isolation(backend: BackendDriver) -> None:
     """`step-1` and `step-10` stay apart, whichever is saved first."""
@@ -94,10 +85,9 @@ def prefix_isolation(backend: BackendDriver) -> None:
             backend.must_list(generation(0, items=2), folder / name)
 
 
-@check(
+@s3_check(
     "s3.trailing-slash",
     likely="A slash is added to a location that has one. S3 does not fold `//`.",
-    needs=Feature.BUCKETS,
 )
 def trailing_slash(backend: BackendDriver) -> None:
     """A location with a trailing slash is refused at save, or is the same as the one without."""
@@ -107,15 +97,13 @@ def trailing_slash(backend: BackendDriver) -> None:
             with after(f"Saved with a trailing slash, and loaded {form} it:"):
                 backend.must_load(state, source)
     backend.trial("saved with")
-    with after("Saved without a trailing slash, and loaded with one:"):
+    with backend.case("Saved without a trailing slash, and loaded with one:"):
         backend.loads_or_raises(state, backend.round_trip(state) / "")
-    backend.trial("loaded with")
 
 
-@check(
+@s3_check(
     "s3.odd-names",
     likely="The location is treated as a glob, or is parsed or quoted as a URL.",
-    needs=Feature.BUCKETS,
 )
 def odd_names(backend: BackendDriver) -> None:
     """Names with spaces, unicode, URL or glob characters are refused or work, and never collide."""
@@ -123,10 +111,9 @@ def odd_names(backend: BackendDriver) -> None:
         stay_apart(backend, names, may_refuse=True)
 
 
-@check(
+@s3_check(
     "s3.missing-bucket",
     likely="An error from S3 is swallowed, or is retried without end.",
-    needs=Feature.BUCKETS,
 )
 def missing_bucket(backend: BackendDriver) -> None:
     """A save to a bucket that does not exist raises in time, and so does a load."""
@@ -140,10 +127,9 @@ def missing_bucket(backend: BackendDriver) -> None:
     backend.trial("load")
 
 
-@check(
+@s3_check(
     "s3.stays-in-location",
     likely="A key is built from the parent or the bucket's root, or the URL is used as a path.",
-    needs=Feature.BUCKETS,
 )
 def stays_in_location(backend: BackendDriver) -> None:
     """A save writes nothing outside its location, and leaves nothing on local disk in its place."""
@@ -167,6 +153,5 @@ def stays_in_location(backend: BackendDriver) -> None:
     strays = [*files(left), *(name for name in left if name.startswith("s3:"))]
     require(not strays, f"The save left {strays[:3]} in the current folder.")
     backend.forget()
-    with after("The saver's temporary folder was emptied, as if on another host."):
+    with backend.case("The saver's temporary folder was emptied, as if on another host."):
         backend.must_load(state, at)
-    backend.trial("local disk")

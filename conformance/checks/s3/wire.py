@@ -4,15 +4,14 @@ import gc
 from collections.abc import Iterator
 
 from conformance.adapter import Location
-from conformance.checks.crash.interrupted import committed_means_whole, harmless, never_wrong
-from conformance.checks.registry import check
+from conformance.checks.crash.interrupted import harmless, whole_or_absent
+from conformance.checks.s3 import s3_check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.saves import LiveSave, Load, Reloaded
 from conformance.faults.scenario import CleanRun, clean_run
 from conformance.faults.sweep import Trial, sweep
 from conformance.findings import NotRun, require
-from conformance.media import Feature
 from conformance.media.operations import RAISE, Fault
 from conformance.process.gates import eventually
 from conformance.results import Outcome, Restart
@@ -66,17 +65,9 @@ def uploads(backend: BackendDriver, always: bool = False) -> Iterator[WireSave]:
             return
 
 
-def raises_or_is_whole(trial: Trial[Reloaded]) -> None:
-    if trial.attempt.returned:
-        trial.restart.must_be(Restart.NEW, after="save() returned.")
-    committed_means_whole(trial)
-    never_wrong(trial)
-
-
-@check(
+@s3_check(
     "s3.save-under-faults",
     likely="An error is swallowed, or a retry sends a body that has already been read to its end.",
-    needs=Feature.BUCKETS,
     shares="wire",
 )
 def save_under_faults(backend: BackendDriver) -> None:
@@ -85,13 +76,12 @@ def save_under_faults(backend: BackendDriver) -> None:
     Each request meets a lasting 403, and a one-off 500, 503 SlowDown, reset and lost response.
     Those for which S3 does so also get a 200 with an error in its body.
     """
-    sweep(uploads(backend), failed_requests, rule=raises_or_is_whole)
+    sweep(uploads(backend), failed_requests, rule=whole_or_absent)
 
 
-@check(
+@s3_check(
     "s3.load-under-faults",
     likely="An error or a short body is taken for data, or for an item that need not be loaded.",
-    needs=Feature.BUCKETS,
     shares="wire",
     reading=True,
 )
@@ -103,10 +93,9 @@ def load_under_faults(backend: BackendDriver) -> None:
     sweep([Load(backend)], failed_requests, rule=harmless)
 
 
-@check(
+@s3_check(
     "s3.transient-errors-are-retried",
     likely="Retries are off or leave out some requests, or a retried request is not idempotent.",
-    needs=Feature.BUCKETS,
     guarantee="retries-transient-errors",
     shares="wire",
 )
@@ -123,10 +112,9 @@ def transient_errors_are_retried(backend: BackendDriver) -> None:
     sweep([*uploads(backend), Load(backend)], failed_requests, rule=rule, where=is_transient)
 
 
-@check(
+@s3_check(
     "s3.uploads-are-aborted",
     likely="A multipart upload is not aborted when its save fails, so its parts are still billed.",
-    needs=Feature.BUCKETS,
     guarantee="leaves-no-uploads",
     shares="wire",
 )

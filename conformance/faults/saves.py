@@ -112,6 +112,8 @@ class Save(Scenario[Reloaded]):
             self.driver.elsewhere(save_neighbours, host=0)
 
     def can_be_moved(self) -> bool:
+        """Not for an overwrite, which may free data that all copies share."""
+
         def loads_after_a_move() -> bool:
             old, new = self.driver.folder(), self.driver.folder()
             self.driver.save(self.new, old / LOCATION)
@@ -119,7 +121,7 @@ class Save(Scenario[Reloaded]):
             self.driver.area(old).restore({})
             return Save.restart(self, new).got is Restart.NEW
 
-        return self.driver.remembered("moves", loads_after_a_move)
+        return not self.overwrite and self.driver.remembered("moves", loads_after_a_move)
 
     def try_act(
         self, folder: Location, fault: Fault | None, shared: bool = False

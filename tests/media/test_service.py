@@ -39,6 +39,28 @@ def test_without_a_filesystem_the_report_says_what_stays_and_what_was_not_tried(
     assert {"crash.missing-data-is-noticed", "crash.survives-power-loss"} <= {*report["left_out"]}
 
 
+class NamesItsLocation(rpc.Writer):
+    def publish(self, manifest):
+        super().publish(manifest)
+        self.ask("put", f"{self.path}/owner", self.path.encode())
+
+
+class RefusesACopy(rpc.Reader):
+    def manifest(self, rank):
+        if self.ask("get", f"{self.path}/owner") != self.path.encode():
+            raise ValueError("this checkpoint was saved elsewhere")
+        return super().manifest(rank)
+
+
+rooted = rpc.adapter("rooted", NamesItsLocation, RefusesACopy)
+
+
+@pytest.mark.slow
+def test_checkpoints_that_cannot_be_moved_are_saved_anew_for_each_trial(run_checks):
+    (result,) = run_checks(f"{__name__}:rooted", "crash.neighbours-*", profile="quick").values()
+    assert result.status == "pass", result.message
+
+
 def adapter_file(folder, served, **options):
     """Its clients have the server's own address, where `direct` is named."""
     fields = ", ".join(f"{name}={value}" for name, value in options.items())

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import pickle
 import struct
 
 import torch
@@ -77,3 +78,20 @@ class TakesWhatComes(rpc.Reader):
 
 short = rpc.adapter("short", RawWriter, TakesWhatComes, filesystem=None)
 plant("crash.failed-read-is-reported", "wrong-data", "broke off halfway", "short")
+
+
+class CleansUpByPrefix(rpc.Writer):
+    """After a failed commit it deletes what it has stored, and forgets the closing slash."""
+
+    def publish(self, manifest):
+        try:
+            super().publish(manifest)
+        except ConnectionError:
+            self.attempts = 30
+            for key in pickle.loads(self.ask("list", self.path)):
+                self.ask("delete", key)
+            raise
+
+
+sweeping = rpc.adapter("sweeping", CleansUpByPrefix)
+plant("crash.neighbours-survive", "unloadable", "step-100 was loaded", "sweeping")

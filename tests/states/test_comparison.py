@@ -18,6 +18,13 @@ def test_one_wrong_bit_is_found_and_poison_differs_everywhere(dtype):
         must_equal(state, {"t": nudged(state["t"], -1)})
 
 
+@pytest.mark.parametrize("words", [1, 511, 512, 513, 1 << 18, (1 << 18) + 1])
+def test_noise_of_any_size_repeats_no_word_and_has_its_own_memory(words):
+    both = [noise(torch.int64, [words], seed) for seed in (0, 1)]
+    assert torch.cat(both).unique().numel() == 2 * words
+    assert both[0].untyped_storage().nbytes() == 8 * words
+
+
 def test_narrow_types_are_exhaustive_and_wide_ones_have_their_edges():
     assert patterns(torch.bfloat16).view(torch.int16).unique().numel() == 2**16
     assert set(bits(patterns(torch.bool)).tolist()) == {0, 1}

@@ -65,9 +65,7 @@ def reuse(backend: BackendDriver) -> None:
             backend.save(state, places[number], writer, **moved)
     reader = backend.reader(backend.round_trip(generation(9)))
     for turn, number in enumerate((3, 1, 0, 2, 1)):
-        with backend.case(
-            f"Load {turn + 1} through one reader asked for save {number + 1} of one writer."
-        ):
+        with backend.case(f"Load {turn + 1} through one reader asked for save {number + 1}."):
             backend.must_load(states[number], None, reader, checkpoint_id=ids[number])
 
 
@@ -91,9 +89,8 @@ def overwrite(backend: BackendDriver) -> None:
         "more and larger tensors": generation(6, items=6, size=1024),
     }.items():
         holds = save_or_keep(backend, state, at, holds)
-        with backend.case(
-            f"A save with {story} {'returned' if holds is state else 'was refused'}."
-        ):
+        ending = "returned" if holds is state else "was refused"
+        with backend.case(f"A save with {story} {ending}."):
             backend.must_load(holds, at)
             backend.must_list(holds, at)
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import mimetypes
 import os
 import platform
 import sys
@@ -25,7 +26,7 @@ from conformance.drivers.storage import StorageDriver
 from conformance.drivers.workspace import Workspace, current_target, rebuild_target_with
 from conformance.errors import UsageError
 from conformance.frames import Frame
-from conformance.media import Medium, medium_named
+from conformance.media import Feature, Medium, medium_named
 from conformance.process import channel, forkserver, linux, patches, threads
 from conformance.process.workers import Serving
 from conformance.results import CheckResult
@@ -155,6 +156,9 @@ def serve(
         patches.mount_apart(sandbox.variables["TMPDIR"])
     if preload:
         importlib.import_module(preload)
+    if Feature.REMOTE in medium.features:  # clients ask for these, once in each process
+        platform.platform()
+        mimetypes.init()
     note_imports()
     before = psutil.Process().num_threads()
     if early:

@@ -78,8 +78,9 @@ def missing_step_is_an_error(manager: ManagerDriver) -> None:
     ]
     for story, at, steps in cases:
         for step, loaded in zip(steps, manager.loads(at, *steps), strict=True):
-            with manager.case(f"{story} Step {step} was asked for."):
+            with after(story):
                 loaded.must_raise()
+            manager.trial((story, step))
 
 
 @check(

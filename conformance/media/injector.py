@@ -67,9 +67,8 @@ class Injector:
         self._holding, self._waited_since, self._takes_more = verb, float("inf"), True
 
     def let_newcomers_pass(self) -> None:
-        """What is held stays so, and has a whole patience from now."""
-        self._takes_more = False
-        self.give_way()
+        """What is held stays so for long enough that a slow disk can finish another save."""
+        self._takes_more, self._waited_since = False, time.monotonic() + _PEER_SECONDS
 
     def release(self) -> None:
         with self._changed:

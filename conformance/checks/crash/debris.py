@@ -1,6 +1,7 @@
 """What the remains of a crashed or failed save do to later and earlier checkpoints."""
 
 import gc
+import threading
 from collections.abc import Hashable
 from contextlib import suppress
 
@@ -20,12 +21,16 @@ from conformance.faults.saves import (
 )
 from conformance.faults.sweep import SHARED, Trial, sweep
 from conformance.findings import Violation, after
+from conformance.media import hook
 from conformance.media.operations import Fault
 from conformance.media.snapshots import content
+from conformance.process.gates import eventually
 from conformance.process.jobs import Job
 from conformance.results import Outcome, Restart
 from conformance.states.generations import State, other_layout
 from conformance.states.shards import sharded
+
+_LATE_SECONDS = 2  # a pool's thread never ends
 
 
 def retry(backend: BackendDriver, trial: Trial[Reloaded], world: int, state: State) -> None:
@@ -126,6 +131,9 @@ class Retried(LiveSave):
         injector.lift()
         injector.let_newcomers_pass()  # so that the retry ends before those threads go on
         again = self.driver.try_save(self.state(3), folder / LOCATION) is None
+        if injector.held():  # they must do their harm before the next trial's fault can stop them
+            injector.release()
+            eventually(lambda: {*threading.enumerate()} <= hook.current().threads, _LATE_SECONDS)
         return Attempt("It raised." * (error is not None), value=again)
 
     def finish(self, job: Job) -> None:

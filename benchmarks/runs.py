@@ -2,6 +2,8 @@
 
 import sys
 
+import psutil
+
 from benchmarks.measure import run, unit
 
 _KILLS = "crash.new-or-nothing"
@@ -18,12 +20,17 @@ ROWS = {
 
 
 def main(chosen: list[str]) -> None:
-    for name, (words, target) in ROWS.items():
-        if name in chosen:
-            one, (seconds, _, report) = unit(), run(*words)
+    for name in chosen:
+        if name in ROWS:
+            words, target = ROWS[name]
+            before = unit()
+            psutil.cpu_percent()
+            seconds, _, report = run(*words)
+            busy, one = psutil.cpu_percent(), (before + unit()) / 2
             print(
                 f"run {' '.join(words)}: {seconds:.1f} s = {seconds / one:.1f} units of {one:.2f} s"
-                f" (target {target}); {report['verdict']}"
+                f" (target {target}), with the cores {busy:.0f}% busy; {report['verdict']}",
+                flush=True,
             )
     if "memory" in chosen:  # a run of its own, since reading PSS slows the processes down
         peak = run("filesystem", watch_memory=True)[1]

@@ -30,4 +30,6 @@ jobs:
           echo "DCP_TORCH=$newest" >> "$GITHUB_ENV"
           : > requirements/constraints.txt
       - run: scripts/tox ${{ matrix.arguments }}
+        env:
+          PLANTED_EVERY: "1"
       - run: git diff docs/scoreboard.md

@@ -1,5 +1,6 @@
 """The first finding that a user is shown leads to the planted mistake."""
 
+import os
 import re
 
 import pytest
@@ -25,6 +26,11 @@ def class_of(fault):
     return fault.target.partition(":")[2].partition(".")[0]
 
 
+def faults():
+    """Each takes most of a run. PLANTED_EVERY=1 tries them all."""
+    return all_faults()[:: int(os.environ.get("PLANTED_EVERY", 24))]
+
+
 def first_failure(runner, before):
     for check in runner.description.checks:
         if check.id == before:
@@ -36,7 +42,7 @@ def first_failure(runner, before):
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("fault", all_faults(), ids=lambda f: f"{f.check}-{class_of(f)}")
+@pytest.mark.parametrize("fault", faults(), ids=lambda f: f"{f.check}-{class_of(f)}")
 def test_it_is_the_faults_own_check_or_a_simpler_one_with_the_same_cause(open_runner, fault):
     check = catalogue()[fault.check]
     claims = (check.info.guarantee,) if check.info.guarantee else ()

@@ -10,7 +10,7 @@ from conformance.drivers.manager import ManagerDriver, TrainingJob, saving
 from conformance.drivers.trainer import Trainer
 from conformance.faults.errors import failed_writes
 from conformance.faults.steps import Restarted, Steps, plain_saves
-from conformance.faults.sweep import SHARED, Trial, sweep
+from conformance.faults.sweep import Trial, sweep
 from conformance.findings import after
 from conformance.media import Feature
 from conformance.states.stamped import Stamp
@@ -114,7 +114,7 @@ def failing_saves(manager: ManagerDriver) -> list[Steps]:
 @check(
     "manager.failed-save-is-reported",
     likely="The background error is only logged, or its future is dropped or replaced unread.",
-    shares=SHARED,
+    shares="errors",
 )
 def failed_save_is_reported(manager: ManagerDriver) -> None:
     """A save that fails makes `save`, `wait`, `close` or the next save raise, whichever is next.
@@ -136,7 +136,7 @@ def failed_save_is_reported(manager: ManagerDriver) -> None:
     "manager.failed-save-is-never-chosen",
     likely="A step counts once its folder exists, is published in a `finally`, or stays in a list"
     " that the manager keeps in memory.",
-    shares=SHARED,
+    shares="errors",
 )
 def failed_save_is_never_chosen(manager: ManagerDriver) -> None:
     """After a save has raised, the same manager and a new one both resume from a whole step."""

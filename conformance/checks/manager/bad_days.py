@@ -7,7 +7,7 @@ from conformance.faults.damage import missing_data, unreadable_files
 from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.kills import kills
 from conformance.faults.steps import Restarted, Resume, Steps
-from conformance.faults.sweep import SHARED, Trial, clean_runs, sweep
+from conformance.faults.sweep import Trial, clean_runs, sweep
 from conformance.findings import after, require
 from conformance.media import Feature
 from conformance.media.snapshots import files, retimed
@@ -57,7 +57,7 @@ def failed_resume_loses_nothing(manager: ManagerDriver) -> None:
     likely="A file that is missing or cannot be read is skipped, or an unreadable pointer is taken"
     " for a new folder.",
     needs=Feature.FILES,
-    shares=SHARED,
+    shares="damage",
 )
 def damaged_step_is_never_partial(manager: ManagerDriver) -> None:
     """With any one file missing or truncated, a resume raises or gives one whole step.

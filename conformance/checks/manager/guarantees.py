@@ -11,7 +11,7 @@ from conformance.faults.damage import missing_data
 from conformance.faults.power_loss import power_loss, power_loss_after_errors
 from conformance.faults.scenario import clean_run, never_fired
 from conformance.faults.steps import Restarted, Steps
-from conformance.faults.sweep import SHARED, Trial, sweep
+from conformance.faults.sweep import Trial, sweep
 from conformance.findings import NotRun, after
 from conformance.media import Feature
 from conformance.media.operations import PAUSE, Effect, Fault
@@ -24,7 +24,7 @@ from conformance.states.stamped import Stamp
     likely="The newest committed step is the only one tried. Go on to the step before it.",
     guarantee="damaged-step-fallback",
     needs=Feature.FILES,
-    shares=SHARED,
+    shares="damage",
 )
 def damaged_step_falls_back(manager: ManagerDriver) -> None:
     """With any one file of the newest step missing or truncated, a resume gives a whole step."""

@@ -12,7 +12,7 @@ from conformance.drivers.trainer import Trainer
 from conformance.faults.errors import write_errors
 from conformance.faults.kills import at_operations
 from conformance.faults.steps import plain_saves
-from conformance.faults.sweep import SHARED, clean_runs
+from conformance.faults.sweep import clean_runs
 from conformance.findings import require
 from conformance.media import Feature
 from conformance.media.operations import Effect, Fault
@@ -122,7 +122,6 @@ class Run(World):
     "manager.any-history-resumes",
     likely="What one job leaves behind misleads a later one. The history shows which actions it"
     " takes.",
-    shares=SHARED,
 )
 def any_history_resumes(manager: ManagerDriver) -> None:
     """After any history, a resume gives the newest acknowledged step or a later complete one.

@@ -8,7 +8,7 @@ from conformance.faults.errors import write_errors
 from conformance.faults.kills import at_operations, kills
 from conformance.faults.scenario import clean_run
 from conformance.faults.steps import Steps
-from conformance.faults.sweep import SHARED, clean_runs, sweep
+from conformance.faults.sweep import clean_runs, sweep
 from conformance.findings import after, require
 from conformance.media import Feature
 from conformance.media.operations import Effect, Fault
@@ -46,7 +46,6 @@ def keeps_the_newest_steps(manager: ManagerDriver) -> None:
     "manager.last-good-step-is-kept",
     likely="Crashed, failed or pending saves take up slots of the keep count. Count only committed"
     " steps, and delete only after the commit.",
-    shares=SHARED,
 )
 def last_good_step_is_kept(manager: ManagerDriver) -> None:
     """Retention never deletes the last good checkpoint.

@@ -126,6 +126,8 @@ def pytest_configure(config: pytest.Config) -> None:
     def get(name: str) -> Any:
         return config.getoption(f"--dcp-{name}")
 
+    if _RECORDER in config.stash:
+        config.option.loadscopereorder = False  # xdist would go by the number of checks in a group
     if config.args_source is not pytest.Config.ArgsSource.ARGS and {
         get("target"),
         get("writer"),
@@ -157,9 +159,9 @@ def _briefing(config: pytest.Config) -> Briefing | None:
 
 
 def _for_workers(checks: Sequence[CheckInfo]) -> list[CheckInfo]:
-    """Groups, then the plainest checks, then the longest, so that all workers end together."""
-    groups, plainest = (each for each in checks if each.shares), checks[: len(checks) // 4]
-    return list(dict.fromkeys([*groups, *plainest, *reversed(checks)]))
+    """Sweeps, then the plainest checks, then the longest, so that all workers end together."""
+    sweeps = [each for each in checks if each.shares and not each.preload]
+    return list(dict.fromkeys([*sweeps, *checks[: len(checks) // 4], *reversed(checks)]))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

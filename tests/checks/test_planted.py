@@ -4,6 +4,7 @@ import re
 import pytest
 
 from conformance.checks import catalogue
+from conformance.faults.sweep import SHARED
 from tests.planted import all_faults
 
 SEEDS = [int(seed) for seed in os.environ.get("PLANTED_SEEDS", "0").split()]
@@ -14,8 +15,10 @@ def test_every_check_has_a_planted_fault():
 
 
 def is_costly(check_id):
-    sweeps = (info := catalogue()[check_id].info).shares not in (info.preload, None)
-    return sweeps or bool(re.search("history|last-good|overwrite-|are-safe|again", check_id))
+    sweeps = catalogue()[check_id].info.shares in (SHARED, "wire", "errors")
+    return sweeps or bool(
+        re.search("history|last-good|damaged|overwrite-|are-safe|again", check_id)
+    )
 
 
 def cases():

@@ -27,6 +27,7 @@ def checkpoints(backend: BackendDriver) -> Iterator[Save]:
     likely="A missing file is skipped, or a short read is not noticed. Compare what was read with"
     " the recorded length.",
     needs=Feature.FILES,
+    shares="damage",
     reading=True,
 )
 def missing_data_is_noticed(backend: BackendDriver) -> None:
@@ -39,6 +40,7 @@ def missing_data_is_noticed(backend: BackendDriver) -> None:
     likely="Data or metadata has no checksum, or it is not verified on every read.",
     guarantee="detects-corruption",
     needs=Feature.FILES,
+    shares="damage",
 )
 def corruption_is_detected(backend: BackendDriver) -> None:
     """With one bit flipped in any stored file, a load raises or is still exact.

@@ -34,6 +34,7 @@ def old_or_new(trial: Trial[Reloaded]) -> None:
     "crash.overwrite-is-atomic",
     likely=_NEW_NAMES,
     guarantee="atomic-overwrite",
+    shares="overwrites",
 )
 def overwrite_is_atomic(backend: BackendDriver) -> None:
     """At every crash state of an overwrite, a load gives the old checkpoint or the new one.
@@ -52,6 +53,7 @@ def overwrite_is_atomic(backend: BackendDriver) -> None:
     "crash.failed-overwrite-keeps-old",
     likely=_NEW_NAMES,
     guarantee="atomic-overwrite",
+    shares="overwrites",
 )
 def failed_overwrite_keeps_old(backend: BackendDriver) -> None:
     """After any failed write of an overwrite, a load gives the old checkpoint or the new one."""
@@ -69,6 +71,7 @@ def is_new(trial: Trial[Reloaded]) -> None:
     " fsync the parent of a new folder.",
     guarantee="durable",
     needs=Feature.POWER_LOSS,
+    shares="overwrites",
 )
 def survives_power_loss(backend: BackendDriver) -> None:
     """A save that has returned survives power loss.
@@ -89,6 +92,7 @@ def survives_power_loss(backend: BackendDriver) -> None:
     " files. Fsync the parent of the location in each save, and of each folder that it makes.",
     guarantee="power-safe",
     needs=Feature.POWER_LOSS | Feature.FOLDERS,
+    shares="overwrites",
 )
 def any_power_loss_is_safe(backend: BackendDriver) -> None:
     """Power loss at any moment takes no checkpoint whose save has returned.

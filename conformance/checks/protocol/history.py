@@ -1,7 +1,9 @@
 """Generated histories of a backend in two long-lived processes, against a model."""
 
+import pickle
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
@@ -16,8 +18,8 @@ from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import FailAt
 from conformance.findings import Violation, after
 from conformance.media import Feature
-from conformance.states.comparison import frozen
-from conformance.states.generations import State, generation
+from conformance.process import channel
+from conformance.states.generations import generation
 from conformance.states.tensors import values
 from conformance.states.training import ROUTES
 
@@ -45,10 +47,10 @@ class Process:
         self.plans += route == "dtype"  # torch's cache takes such a plan for the same one
         ROUTES[route](self.state, self.changes)
 
-    def save(self, at: Location, way: str, over: bool, failing: int | None = None) -> State | None:
-        """What the location now holds, or None if the save raised."""
+    def save(self, at: Location, way: str, over: bool, failing: int | None = None) -> Path | None:
+        """A private file with what the location now holds, or None if the save raised."""
         backend, writer, options = self.backend, None, dict[str, Any]()
-        expected = frozen(self.state)
+        (expected := Path(backend.private_path())).write_bytes(channel.dumps(self.state))
         try:
             if "same writer" in way and "writer-reuse" not in backend.limits:
                 writer = self.writer = self.writer or backend.writer(at)
@@ -70,8 +72,8 @@ class Process:
             return None
         return expected
 
-    def load(self, expected: State, at: Location, same_reader: bool) -> None:
-        backend = self.backend
+    def load(self, held: Path, at: Location, same_reader: bool) -> None:
+        backend, expected = self.backend, pickle.loads(held.read_bytes())
         if not same_reader:
             backend.must_load(expected, at)
             backend.must_list(expected, at)
@@ -91,7 +93,7 @@ class Checkpoints(World):
         self.jobs = [self.enter_context(backend.start(host=host)) for host in (0, 1)]
         for number, job in enumerate(self.jobs):
             job.do(partial(_start, backend, number))
-        self.holds: dict[Location, State] = {}
+        self.holds: dict[Location, Path] = {}
         self.steps = self.turn = 0
 
     def do(self, command: Callable[[Process], Any]) -> Any:
@@ -156,7 +158,7 @@ class Checkpoints(World):
         def load_all() -> None:
             for at, expected in holds.items():
                 with after(f"A new process loaded {at.uri.rpartition('/')[2]}."):
-                    backend.must_load(expected, at)
+                    backend.must_load(pickle.loads(expected.read_bytes()), at)
 
         backend.elsewhere(load_all)
 

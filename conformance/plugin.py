@@ -159,9 +159,11 @@ def _briefing(config: pytest.Config) -> Briefing | None:
 
 
 def _for_workers(checks: Sequence[CheckInfo]) -> list[CheckInfo]:
-    """Sweeps, then the plainest checks, then the longest, so that all workers end together."""
+    """The two that all need, sweeps, plain checks, and then the longest, to end together."""
     sweeps = [each for each in checks if each.shares and not each.preload]
-    return list(dict.fromkeys([*sweeps, *checks[: len(checks) // 4], *reversed(checks)]))
+    return list(
+        dict.fromkeys([*checks[:2], *sweeps, *checks[: len(checks) // 4], *reversed(checks)])
+    )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

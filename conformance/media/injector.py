@@ -127,7 +127,9 @@ class Injector:
             return
         if "write_data" in self._victim.name or self._victim.verb == "item":
             with self._changed:  # the others finish first, so that the same is always left
-                self._changed.wait_for(self._peers_have_written, _PEER_SECONDS)
+                tells = any(each.name == "before write_data" for each in self._log)
+                patience = _PEER_SECONDS if tells else PATIENCE_SECONDS  # its own save may not
+                self._changed.wait_for(self._peers_have_written, patience)
         os.killpg(self._pids[self._victim.rank or 0], signal.SIGKILL)
 
     def _fire(self, fault: Fault, operation: Operation) -> str:

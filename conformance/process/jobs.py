@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from conformance.findings import Broken, Finding
-from conformance.process import channel, daemons, patches
+from conformance.process import channel, daemons
 from conformance.process.gates import Gate
 from conformance.process.standby import prepare_standby
 from conformance.process.workers import Ending, Pool, Worker, endings
@@ -98,7 +98,6 @@ def _begin(
 ) -> T:
     import torch.distributed as dist
 
-    patches.name_semaphores_by_process()
     os.environ.update(dict.fromkeys(_JOB_IDS, str(zlib.crc32(rendezvous.encode()))))
     if world > 1:  # as torchrun sets them, with the ranks taking turns between two hosts
         places = {

@@ -18,7 +18,7 @@ import psutil
 from conformance import frames
 from conformance.findings import Broken, Finding, Violation
 from conformance.masking import shortened
-from conformance.process import channel, forkserver
+from conformance.process import channel, forkserver, patches
 from conformance.results import Outcome
 
 _START_SECONDS = 600  # the first worker waits for the server to import torch
@@ -234,6 +234,7 @@ def work(line: Connection) -> None:
     """The life of a worker. It returns only if the interpreter is to exit normally."""
     try:
         channel.connect(line, line.recv_bytes().decode())
+        patches.name_semaphores_by_process()
         while command := line.recv_bytes():
             if not isinstance((ending := _attempt(command)).value, Serving):
                 channel.send("ending", ending)

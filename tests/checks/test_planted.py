@@ -16,9 +16,8 @@ def test_every_check_has_a_planted_fault():
 
 def is_costly(check_id):
     sweeps = catalogue()[check_id].info.shares in (SHARED, "wire", "errors")
-    return sweeps or bool(
-        re.search("history|last-good|damaged|overwrite-|are-safe|again", check_id)
-    )
+    others = "history|last-good|damaged|overwrite-|are-safe|again"
+    return sweeps or bool(re.search(others, check_id))
 
 
 def cases():

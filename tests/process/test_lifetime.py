@@ -1,14 +1,33 @@
 """Nothing outlives a run, however it ends."""
 
 import json
+import multiprocessing
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed.checkpoint as dcp
 
 from conformance.process.gates import eventually
+
+
+class Locking(dcp.FileSystemWriter):
+    def finish(self, metadata, results):
+        Locking.lock = multiprocessing.get_context("spawn").Lock()
+        Path(os.environ["TOLD"]).write_text(Locking.lock._semlock.name)
+        super().finish(metadata, results)
+
+
+@pytest.mark.slow
+def test_a_semaphore_of_a_checks_own_worker_is_removed(cli, tmp_path):
+    words = ["--writer", f"{__name__}:Locking", "--only", "roundtrip.smoke-test"]
+    words += ["--reader", "torch.distributed.checkpoint:FileSystemReader"]
+    ran = cli("run", *words, env={"TOLD": str(tmp_path / "name")})
+    assert ran.returncode == 0, ran.stdout
+    assert not Path("/dev/shm", f"sem.{(tmp_path / 'name').read_text()[1:]}").exists()
 
 
 def survivors(scratch):

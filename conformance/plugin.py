@@ -161,9 +161,8 @@ def _briefing(config: pytest.Config) -> Briefing | None:
 def _for_workers(checks: Sequence[CheckInfo]) -> list[CheckInfo]:
     """The two that all need, sweeps, plain checks, and then the longest, to end together."""
     sweeps = [each for each in checks if each.shares and not each.preload]
-    return list(
-        dict.fromkeys([*checks[:2], *sweeps, *checks[: len(checks) // 4], *reversed(checks)])
-    )
+    plainest = checks[: len(checks) // 4]
+    return list(dict.fromkeys([*checks[:2], *sweeps, *plainest, *reversed(checks)]))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -96,8 +96,7 @@ class Runner(ExitStack):
         if self._runs and Feature.SNAPSHOTS not in self._medium.features:
             if Feature.FILES not in self._medium.features:
                 return False
-            job = partial(inside, "clear_storage")
-            if self._cleared < self._runs and self.in_worker(job, hosts=1).value:
+            if self._cleared < self._runs and self._in_worker("clear_storage", hosts=1).value:
                 self._cleared = self._runs
             return self._cleared == self._runs
         return True
@@ -130,7 +129,7 @@ class Runner(ExitStack):
 
     def inspect(self) -> Mapping[str, str]:
         """Build the target once, and return the files and releases that it comes from."""
-        evidence = self.in_worker(partial(inside, "inspect"), hosts=1)
+        evidence = self._in_worker("inspect", hosts=1)
         if isinstance(evidence.value, UsageError):
             story = str(evidence.value)
             told = traceback_for(story, (), self._raised, {}) * ('File "' not in story)
@@ -184,8 +183,8 @@ class Runner(ExitStack):
             return ""
         return replay_script(result, self.name, replace(self.settings, known_failures_file=None))
 
-    def _in_worker(self, function: str, *arguments: Any, preload: str = "") -> Evidence:
-        return self.in_worker(lambda workspace: inside(function, workspace, *arguments), preload)
+    def _in_worker(self, function: str, *arguments: Any, **options: Any) -> Evidence:
+        return self.in_worker(lambda workspace: inside(function, workspace, *arguments), **options)
 
     def in_worker(
         self,

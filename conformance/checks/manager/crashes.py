@@ -56,10 +56,13 @@ def work_goes_on_after_a_crash(manager: ManagerDriver) -> None:
     chosen = manager.sample(resumable, manager.by_profile(4, 12, 999, remote=3))
 
     def rule(trial: Trial[Restarted]) -> None:
-        at, step = trial.put_back(), trial.restart.resumed.stamp.step
-        with after(f"The next job resumed, and saved step {step + 10}."):
-            manager.run(at, step + 10, take=2, since=step, background=last.background)
-            manager.resume(at).must_be(Stamp(step + 10, take=2))
+        at, again = trial.put_back(), Stamp(trial.restart.resumed.stamp.step + 10, take=2)
+        with after(f"The next job resumed, and saved step {again.step}."):
+            with manager.job(at, background=last.background) as job:
+                job.load()  # of any step: without snapshots, the restart may have rolled back
+                job.save(again)
+                job.finish()
+            manager.resume(at).must_be(again)
 
     otherwise = "No crash left a step to resume from. Mend that first."
     sweep([last], kills, rule=rule, where=lambda trial: trial.key in chosen, otherwise=otherwise)

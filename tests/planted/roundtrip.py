@@ -169,7 +169,7 @@ class ScramblesInPlace(Altering):
         return kept
 
 
-@breaks("roundtrip.resumes-training", "wrong-data", r"optimizer\.first\.weight\.step")
+@breaks("roundtrip.resumes-training", "wrong-data", r"optimizer\.state\.0\.step")
 class ZeroesSteps(Altering):
     def alter(self, tensor):
         return tensor * 0 if tensor.dim() == 0 and tensor.is_floating_point() else tensor

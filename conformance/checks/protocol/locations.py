@@ -112,11 +112,12 @@ def newer_save_is_seen(backend: BackendDriver) -> None:
         newer = generation(number)
         if backend.elsewhere(lambda: backend.try_save(newer, at) is not None, number % 2):  # noqa: B023
             return  # a backend may refuse to overwrite
-        with backend.case("This process had loaded the checkpoint that another has now replaced."):
+        with after("This process had loaded the checkpoint that another has now replaced."):
             backend.must_load(newer, None, backend.reader(at))
             with calling("reset()", Outcome.OTHER):
                 reader.reset()
             backend.must_load(newer, None, reader)
+        backend.trial(number)
 
 
 @check(

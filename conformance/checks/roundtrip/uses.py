@@ -147,13 +147,16 @@ def source_unchanged(backend: BackendDriver) -> None:
 )
 def resumes_training(backend: BackendDriver) -> None:
     """A module, an optimizer and a scheduler resume training bit for bit."""
+
+    def state_of(run: RealRun) -> State:
+        return {key: part.state_dict() for key, part in run.states.items()}
+
     original, resumed = RealRun(seed=0), RealRun(seed=1)
     original.become(Stamp(3))
     resumed.become(Stamp(1))  # an optimizer has no state to load into before its first step
-    at = backend.saved({key: part.state_dict() for key, part in original.states.items()})
-    backend.load(dict(resumed.states), at)
-    must_equal(original.flat(), resumed.flat())
+    backend.load(dict(resumed.states), backend.saved(state_of(original)))
+    must_equal(state_of(original), state_of(resumed))
     original.become(Stamp(6))
     resumed.become(Stamp(6))
     with backend.case("Three steps after the resume,"):
-        must_equal(original.flat(), resumed.flat(), verb="became")
+        must_equal(state_of(original), state_of(resumed), verb="became")

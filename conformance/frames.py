@@ -10,12 +10,13 @@ Frame = tuple[str, int, str]  # file, line, function
 
 _MOST_FRAMES = 6
 _SUITE, _PYTHON = os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep
+_PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/]+)")
 _STACK_LINE = re.compile(r'\s*File "(.*)", line (\d+),? in (.*)')
 
 
 def package_of(file: str) -> str:
     """The installed package that holds it, if any."""
-    found = re.search(r"/(?:site|dist)-packages/([^/]+)", file)
+    found = _PACKAGE.search(file)
     return found[1] if found else ""
 
 

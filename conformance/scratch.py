@@ -36,7 +36,7 @@ class Scratch:
     def remove(self) -> None:
         for _ in range(_REMOVALS):  # a worker of a run that was killed may still be writing
             with suppress(OSError):
-                _empty(self._descriptor(), PurePath(), ())
+                _empty(self._descriptor(), "", ())
             with suppress(OSError):
                 os.rmdir(self.path)  # which takes nothing but an empty folder
             if not os.path.lexists(self.path):
@@ -82,19 +82,19 @@ def owns(path: str) -> bool:
 def remove(path: str) -> None:
     """Delete a file or a tree inside a scratch folder, read-only parts included."""
     with _parent(path) as (parent, name):
-        _remove(parent, PurePath(name), ())
+        _remove(parent, name, ())
 
 
 def empty(path: str, keep: Collection[str] = ()) -> None:
     """Leave a folder that holds only those of its entries whose relative paths are in `keep`."""
     with _parent(path) as (parent, name):
-        _remove(parent, PurePath(name), {name, *(f"{name}/{each}" for each in keep)})
+        _remove(parent, name, {name, *(f"{name}/{each}" for each in keep)})
     os.makedirs(path, exist_ok=True)
 
 
 def _root_of(path: str) -> Scratch | None:
     named = PurePath(path)
-    inside = (root for root in _held if PurePath(root.path) in named.parents)
+    inside = (root for root in _held if str(named).startswith(f"{root.path}/"))
     return None if ".." in named.parts else next(inside, None)
 
 
@@ -124,20 +124,23 @@ def _open(parent: int, name: str) -> int | None:
     return None
 
 
-def _empty(folder: int, inside: PurePath, keep: Collection[str]) -> None:
-    for name in os.listdir(folder):
-        _remove(folder, inside / name, keep)
+def _empty(folder: int, inside: str, keep: Collection[str]) -> None:
+    with os.scandir(folder) as entries:
+        found = [(each.name, each.is_dir(follow_symlinks=False)) for each in entries]
+    for name, is_folder in found:
+        _remove(folder, inside + name, keep, is_folder)
 
 
-def _remove(parent: int, entry: PurePath, keep: Collection[str]) -> None:
-    if (folder := _open(parent, entry.name)) is not None:
+def _remove(parent: int, entry: str, keep: Collection[str], may_be_folder: bool = True) -> None:
+    name = entry.rpartition("/")[2]
+    if (folder := _open(parent, name) if may_be_folder else None) is not None:
         try:
-            _empty(folder, entry, keep)
+            _empty(folder, f"{entry}/", keep)
         finally:
             os.close(folder)
-    if str(entry) not in keep:
+    if entry not in keep:
         with suppress(OSError):
-            (os.unlink if folder is None else os.rmdir)(entry.name, dir_fd=parent)
+            (os.unlink if folder is None else os.rmdir)(name, dir_fd=parent)
 
 
 def remove_own_file(file: Path, begins: bytes = b"") -> None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from conformance.drivers.workspace import Workspace
 from conformance.findings import Violation
-from conformance.process import channel, patches
+from conformance.process import channel
 
 T = TypeVar("T")
 
@@ -94,5 +94,4 @@ def _search(attempt: Callable[[T], None], inputs: st.SearchStrategy[T], seed: in
 
 
 def warm_up_hypothesis() -> None:
-    patches.keep_hypothesis_out_of_sources()
     _search(lambda _: None, st.tuples(st.integers(), st.floats(), st.text("ab")), 0, 5)

@@ -1,5 +1,6 @@
 """Which checks are simpler than which. Patterns are globs over check ids."""
 
+import functools
 from fnmatch import fnmatchcase
 
 # The first failure in this order is the one that a user should read. A check takes the place of
@@ -76,7 +77,12 @@ def position(check_id: str, module: str) -> tuple[int, int, str]:
 
 
 def blocks(simpler: str, check_id: str) -> bool:
-    return _relates(_BLOCKS, simpler, check_id)
+    return _may_block(simpler) and _relates(_BLOCKS, simpler, check_id)
+
+
+@functools.cache
+def _may_block(check_id: str) -> bool:
+    return any(fnmatchcase(check_id, pattern) for pattern in _BLOCKS)
 
 
 def explains(simpler: str, check_id: str) -> bool:

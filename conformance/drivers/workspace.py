@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from conformance.adapter import Location, Target
 from conformance.findings import Finding, Unsupported, Violation, after, raised
@@ -26,6 +26,7 @@ from conformance.results import Outcome
 T = TypeVar("T")
 
 _rebuild: list[Callable[[], Target]] = []
+_packed: list[Any] = [None, b""]  # the last workspace that was sent or received, and its pickle
 
 
 def rebuild_target_with(load: Callable[[], Target]) -> None:
@@ -75,6 +76,12 @@ class Workspace:
     private: str  # a local folder that the target never sees
     forget: Callable[..., object]  # takes the target's temporary files and caches away
     debugging: bool = False  # the check runs in the user's own process, and keeps loads there
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It goes with each command, and is most of its size, so each process packs it once."""
+        if _packed[0] is not self:
+            _packed[:] = self, channel.dumps((type(self), vars(self)))
+        return _unpacked, (_packed[1],)
 
     @property
     def timeout(self) -> float:
@@ -223,6 +230,13 @@ class Workspace:
         if fault and fault.kills and not whole.violation:
             whole.fired = killed
         return whole
+
+
+def _unpacked(data: bytes) -> Workspace:
+    if _packed[1] != data:
+        kind, fields = pickle.loads(data)
+        _packed[:] = kind(**fields), data
+    return cast(Workspace, _packed[0])
 
 
 def _act(action: Callable[[], object], fault: Fault | None, patient: bool) -> Attempt:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 import psutil
@@ -70,8 +71,17 @@ def kill_trees(pids: Sequence[int]) -> None:
     processes = []
     for pid in pids:
         with suppress(psutil.Error):
-            processes += [leader := psutil.Process(pid), *leader.children(recursive=True)]
+            processes.append(leader := psutil.Process(pid))
+            processes += leader.children(recursive=True) if _may_have_children(pid) else ()
     _kill(processes)
+
+
+def _may_have_children(pid: int) -> bool:
+    """To find them, psutil reads the state of every process on the machine."""
+    with suppress(OSError):
+        threads = Path(f"/proc/{pid}/task").iterdir()
+        return any(thread.joinpath("children").read_bytes() for thread in threads)
+    return True
 
 
 def _kill(processes: Sequence[psutil.Process]) -> None:

@@ -18,6 +18,7 @@ from conformance.scratch import Scratch
 from conformance.settings import Settings
 
 SOCKET_FOLDER_LIMIT = 50  # a Unix socket's whole path must fit in about 100 bytes
+_HUGE_MALLOC = "glibc.malloc.hugetlb=1"  # far fewer page faults for large buffers
 _LAUNCHER_SETTINGS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTEST_")
 
 
@@ -88,6 +89,7 @@ class Host(ExitStack):
             "OPENBLAS_NUM_THREADS": "1",
             "MKL_NUM_THREADS": "1",
             "THP_MEM_ALLOC_ENABLE": "1",  # far fewer page faults for large tensors
+            "GLIBC_TUNABLES": ":".join(filter(None, [env.get("GLIBC_TUNABLES"), _HUGE_MALLOC])),
             "CUDA_VISIBLE_DEVICES": "",
             "PYTHONHASHSEED": "0",
             "PYTHONBREAKPOINT": "0",  # nobody is there to answer

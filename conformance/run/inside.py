@@ -51,13 +51,14 @@ _DRIVERS: dict[str, type[BackendDriver | ManagerDriver]] = {
 }
 
 
-def warm_up() -> None:
-    """Trigger the lazy imports of a save, a load and a Hypothesis run."""
+def warm_up(runs_checks: bool = True) -> None:
+    """Trigger the lazy imports of a save, a load and, for checks, a Hypothesis run."""
     catalogue()
     channel.REDUCERS[torch.Tensor] = reduced
     findings.LISTENERS.append(_note_frames)
     patches.spare_dtensors_the_compiler()
     patches.let_errors_cross_ranks()
+    patches.keep_hypothesis_out_of_sources()
     with suppress(ImportError):
         importlib.import_module("torch.utils._device")  # every device mesh does
     with scratch.temporary() as folder:
@@ -68,8 +69,9 @@ def warm_up() -> None:
             must_equal(cloudpickle.loads(channel.dumps((state, lambda: 0)))[0], target)
             with suppress(BaseException):  # torch reads its sources, to tell where a load failed
                 dcp.load({"absent": 1}, storage_reader=dcp.FileSystemReader(folder))
-    gc.freeze()  # Hypothesis collects garbage at its first run
-    warm_up_hypothesis()
+    if runs_checks:
+        gc.freeze()  # Hypothesis collects garbage at its first run
+        warm_up_hypothesis()
 
 
 def _note_frames(text: str, _: BaseException, frames: list[Frame]) -> None:

@@ -37,7 +37,7 @@ def main(listeners: list[int], made: list[tuple[str, int, int]], log: str) -> No
         signal.signal(polite, lambda *_: sys.exit(1))
     channel = None
     try:
-        _warm_up()
+        _warm_up(runs_checks=bool(others))
         channel = forkserver.serve(socket.socket(fileno=listener), lifeline)
     except Exception:
         logging.disable(logging.NOTSET)
@@ -66,13 +66,13 @@ def _spare_teardown(modules: list[object]) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
 
 
-def _warm_up() -> None:
+def _warm_up(runs_checks: bool) -> None:
     """Do once what every worker would otherwise do for itself."""
     gc.disable()
     atexit.register(_spare_teardown, [])  # the first to register runs last
     from conformance.run import inside
 
-    inside.warm_up()
+    inside.warm_up(runs_checks)
     patches.skip_finalizers_so_far()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

@@ -65,7 +65,7 @@ def frozen(state: State) -> State:
 
 def same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(bits(a), bits(b))
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and _same_bytes(bits(a), bits(b))
     if type(a) is not type(b):
         return False
     if isinstance(a, Mapping):
@@ -75,6 +75,12 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, float | complex):  # tells -0.0 from 0.0, and NaN equals itself
         return pickle.dumps(a) == pickle.dumps(b)
     return bool(a == b)
+
+
+def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.numel() > 4096 and not (a.numel() | int(a.storage_offset()) | int(b.storage_offset())) % 8:
+        a, b = a.view(torch.int64), b.view(torch.int64)  # torch takes one element at a time
+    return torch.equal(a, b)
 
 
 def differing(expected: State, loaded: State) -> list[str]:

@@ -77,8 +77,9 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes of a tensor's values, in row-major order."""
     if tensor.numel() == 0:
         return torch.empty(0, dtype=torch.uint8)
-    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def nudged(tensor: torch.Tensor, byte: int) -> torch.Tensor:

@@ -35,7 +35,7 @@ def large_saves_are_safe(backend: BackendDriver) -> None:
     sweep(large_saves(backend), kills, failed_writes, rule=must_be_safe)
 
 
-@check("crash.many-items-are-safe", likely=_OTHER_PATH, shares="large")
+@check("crash.many-items-are-safe", likely=_OTHER_PATH, shares="many")
 def many_items_are_safe(backend: BackendDriver) -> None:
     """A save of over 1,000 items that is killed or fails is whole or absent, and can be retried.
 

@@ -18,7 +18,8 @@ from conformance.scratch import Scratch
 from conformance.settings import Settings
 
 SOCKET_FOLDER_LIMIT = 50  # a Unix socket's whole path must fit in about 100 bytes
-_HUGE_MALLOC = "glibc.malloc.hugetlb=1"  # far fewer page faults for large buffers
+# Far fewer page faults: large buffers get huge pages, and those of some MiB are used again.
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 64 << 20}
 _LAUNCHER_SETTINGS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTEST_")
 
 
@@ -82,6 +83,7 @@ class Host(ExitStack):
         env = {
             k: v for k, v in scrubbed(os.environ).items() if not k.startswith(_LAUNCHER_SETTINGS)
         }
+        tuned = (f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
         env |= {
             # A process that is to be forked must have no native threads and no accelerator context.
             "OMP_NUM_THREADS": "1",
@@ -89,7 +91,7 @@ class Host(ExitStack):
             "OPENBLAS_NUM_THREADS": "1",
             "MKL_NUM_THREADS": "1",
             "THP_MEM_ALLOC_ENABLE": "1",  # far fewer page faults for large tensors
-            "GLIBC_TUNABLES": ":".join(filter(None, [env.get("GLIBC_TUNABLES"), _HUGE_MALLOC])),
+            "GLIBC_TUNABLES": ":".join([*tuned, *filter(None, [env.get("GLIBC_TUNABLES")])]),
             "CUDA_VISIBLE_DEVICES": "",
             "PYTHONHASHSEED": "0",
             "PYTHONBREAKPOINT": "0",  # nobody is there to answer

@@ -197,11 +197,13 @@ class Workspace:
         folder: Location,
         action: Callable[[], object],
         patient: bool = True,
+        outlives_child: bool = True,
     ) -> Attempt:
         """Run `action` on a watched job, under a fault in `folder`. It may return an Attempt.
 
         If `patient`, a rank that keeps waiting for one that has raised is a hang, and an error
-        without a fault is raised.
+        without a fault is raised. A size limit may kill a child process alone. Unless the job
+        `outlives_child`, it is killed too if it has not ended a moment later.
         """
 
         def is_kill(ending: Ending) -> bool:
@@ -212,8 +214,11 @@ class Workspace:
 
         injector, whole, killed = self.medium.injector, Attempt(), False
         injector.arm(fault, folder.uri, job.pids)
-        for _, ending in job.endings(functools.partial(_act, action, fault, patient), is_fatal):
-            killed |= is_kill(ending)
+        may_lose_child, ended = bool(fault and fault.kills and fault.size), False
+        is_doomed = injector.fired if may_lose_child and not outlives_child else bool
+        act = functools.partial(_act, action, fault, patient)
+        for _, ending in job.endings(act, is_fatal, is_doomed):
+            killed, ended = killed or is_kill(ending), True
             if isinstance(part := ending.value, Attempt):
                 whole.error, whole.value = whole.error or part.error, whole.value or part.value
                 whole.returned |= not part.error
@@ -222,13 +227,13 @@ class Workspace:
                 break
             elif not killed:
                 ending.result()
-        if killed or whole.violation:
+        if killed or whole.violation or not ended:
             job.close()
         injector.disarm()
         limited = fault is not None and fault.size is not None and bool(killed or whole.error)
         whole.fired = injector.fired() or limited or whole.violation is not None
         if fault and fault.kills and not whole.violation:
-            whole.fired = killed
+            whole.fired = killed or (may_lose_child and injector.fired())
         return whole
 
 

@@ -64,6 +64,7 @@ class Save(Scenario[Reloaded]):
 
     driver: BackendDriver = field(repr=False)
     fails_reads: ClassVar[bool] = False
+    outlives_child: ClassVar[bool] = False  # one scenario is enough to wait a timeout for that
     overwrite: bool = False
     kibibytes: int = 0  # of one large tensor
     items: int = 0  # or else so many small ones
@@ -254,7 +255,7 @@ def failing_saves(backend: BackendDriver, overwrite: bool = False) -> list[Save]
 class LargeSave(Save):
     """Too large to copy. Faults hit its end, and the operations that a small save does not have."""
 
-    copyable = False
+    copyable, outlives_child = False, True
 
     @cached_property
     def _small(self) -> Counter[object]:

@@ -28,6 +28,7 @@ class Scenario(ABC, Generic[R]):
     copyable: ClassVar[bool] = True  # False if it stores too much
     one_job: ClassVar[bool] = False  # for all trials, which then must do without copies
     only_reads: ClassVar[bool] = False  # then one folder serves all trials, even without copies
+    outlives_child: ClassVar[bool] = True  # so that waiting for a dead child is seen to be a hang
 
     driver: Workspace = field(repr=False)
     world: int = 0
@@ -217,7 +218,8 @@ class CleanRun:
         with ExitStack() as stack:
             job = shared or stack.enter_context(scenario.start())
             act = partial(scenario.act, folder, fault)
-            ended = self.driver.inject(fault, job, folder, act, scenario.is_patient)
+            patience = (scenario.is_patient, scenario.outlives_child)
+            ended = self.driver.inject(fault, job, folder, act, *patience)
         area = self.driver.area(folder)
         if scenario.copies:
             return CrashState(str(fault), folder, area.snapshot(), ended, fault)

@@ -28,7 +28,7 @@ class Injector:
         self._waited_since = float("inf")
         self._fault: Fault | None = None
         self._holding: str | None = None
-        self._takes_more = True
+        self._takes_more, self._fired = True, False
         self.arm(None, "", ())
 
     def arm(self, fault: Fault | None, folder: str, pids: Sequence[int]) -> None:

@@ -55,15 +55,25 @@ class Job(ExitStack):
         return Gate(f"{self.private}-{name}", self.timeout)
 
     def endings(
-        self, command: Callable[[], Any], is_fatal: Callable[[Ending], object] = lambda _: False
+        self,
+        command: Callable[[], Any],
+        is_fatal: Callable[[Ending], object] = lambda _: False,
+        is_doomed: Callable[[], object] = bool,
     ) -> Iterator[tuple[int, Ending]]:
-        """Each rank's, as it comes. After a fatal one the others get a moment, as from torchrun."""
+        """Each rank's, as it comes. After a fatal one the others get a moment, as from torchrun.
+
+        All get that moment once `is_doomed()`.
+        """
+
+        def is_over() -> bool:
+            if len(deadlines) == 1 and is_doomed():
+                deadlines.append(time.monotonic() + _PEER_SECONDS)
+            return time.monotonic() > min(deadlines)
+
         for rank, worker in enumerate(self.workers):
             worker.submit(command if self._begun else partial(self._first, rank, command))
         self._begun, deadlines = True, [float("inf")]
-        for rank, ending in endings(
-            self.workers, interrupt=lambda: time.monotonic() > min(deadlines)
-        ):
+        for rank, ending in endings(self.workers, interrupt=is_over):
             if is_fatal(ending):
                 deadlines.append(time.monotonic() + _PEER_SECONDS)
             yield rank, ending

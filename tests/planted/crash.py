@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import io
+import multiprocessing
 import os
 import shutil
 
@@ -249,3 +250,24 @@ class SyncsBeforeFlushing(WithStore, ReferenceWriter):
                 os.fsync(file.fileno())
 
         return {"publish": publish}
+
+
+@breaks("crash.commit-is-last", "unloadable", "SIGXFSZ.*Killed when a file reached")
+class TakesAKilledChildForDone(WithStore, ReferenceWriter):
+    """A child that a signal ends has an exit code below zero."""
+
+    def replace(self, store):
+        def write(name, data):
+            with store.create(name) as file:
+                file.write(data)
+
+        @contextlib.contextmanager
+        def create(name):
+            yield (buffer := io.BytesIO())
+            context = multiprocessing.get_context("fork")
+            (child := context.Process(target=write, args=(name, buffer.getvalue()))).start()
+            child.join()
+            if child.exitcode > 0:
+                raise OSError(f"{name} could not be written")
+
+        return {"create": create}

@@ -107,11 +107,15 @@ class _Limiting(Injector):
             for pid in pids if fault.rank is None else [pids[fault.rank]]:
                 self._limit(pid, fault.size)
 
+    def fired(self) -> bool:
+        if self._limited and (fault := self._fault) and fault.size:
+            # A short write that is not continued raises no signal, and a child that the limit
+            # kills tells nobody. Each leaves a file of this size.
+            self._fired |= fault.size in Folder(self._folder).sizes().values()
+        return self._fired
+
     def lift(self) -> None:
-        if self._limited and self._fault and self._fault.size:
-            # A short write that is not continued raises no signal, but leaves a file of this size.
-            sizes = {status.st_size for _, status in Folder(self._folder).walk()}
-            self._fired |= self._fault.size in sizes
+        self.fired()
         super().lift()
         while self._limited:
             pid, limits = self._limited.popitem()

@@ -4,6 +4,7 @@ It has no entry point, so an unrelated pytest run never loads it.
 """
 
 import base64
+import gc
 import pickle
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -183,6 +184,7 @@ def run_check(request: pytest.FixtureRequest, check: CheckInfo) -> CheckResult:
         if _RUNNER not in config.stash:
             config.stash[_RUNNER] = briefing.runner()
             config.add_cleanup(config.stash[_RUNNER].close)
+            gc.freeze()  # this is one of xdist's workers, whose exit is then far quicker
         wanted = check_ids(request.session.items, "dcp_check")
         config.stash[_AGENDA] = briefing.agenda(config.stash[_RUNNER], wanted)
     # Not pytest's own -x, which stops at whichever failure a worker happens to find first.

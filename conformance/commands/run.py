@@ -1,6 +1,8 @@
 """`run`: a thin layer over pytest that ignores the configuration of the folder it runs in."""
 
 import argparse
+import atexit
+import gc
 import os
 import re
 import sys
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from conformance.plugin import Recorder
 
 _MOST_WORKERS = 8
+_UNUSED_PLUGINS = """terminal cacheprovider faulthandler stepwise unraisableexception threadexception
+doctest junitxml logging pastebin unittest"""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -55,6 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         destinations.write(report)
         terminal.closing(report)
         annotate(report)
+    atexit.register(gc.freeze)  # which spares the exit a search of all objects for garbage
     return report.verdict.exit_status
 
 
@@ -84,7 +89,7 @@ def _pytest(recorder: "Recorder", workers: int) -> None:
     words = [str(SUITE), "-c", os.devnull, f"--rootdir={SUITE.parent}", "--noconftest"]
     words += [f"--confcutdir={SUITE.parent}", "--import-mode=importlib", "--assert=plain", "-s"]
     words += [f"--basetemp={recorder.session.home}/pytest", "-pconformance.plugin"]
-    words += [f"-pno:{name}" for name in ("terminal", "cacheprovider", "faulthandler", "stepwise")]
+    words += [f"-pno:{name}" for name in _UNUSED_PLUGINS.split()]
     if workers > 1:
         words += ["-pxdist.plugin", f"-n{workers}", "--dist=loadgroup"]
     here, sys.path[:] = os.getcwd(), map(os.path.abspath, sys.path)

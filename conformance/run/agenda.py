@@ -33,6 +33,7 @@ class Agenda:
         """The result, and whether it failed on its plainest case. Its run has the deadlines."""
         file = self.folder / f"{check.id}.result"
         if not file.exists():
+            self.runner.start_hosts()  # and not after waiting for another runner
             blocked = self._blocked(check)
             with file.with_suffix(".lock").open("wb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from conformance import scratch
 from conformance.drivers.provenance import Inspection
 from conformance.drivers.workspace import Workspace
-from conformance.errors import UsageError
+from conformance.errors import HarnessError, UsageError
 from conformance.findings import Broken, Violation
 from conformance.frames import Frame
 from conformance.masking import masked, remember
@@ -100,6 +100,10 @@ class Runner(ExitStack):
                 self._cleared = self._runs
             return self._cleared == self._runs
         return True
+
+    def start_hosts(self) -> None:
+        with suppress(HarnessError, OSError):  # the first check meets it again, and reports it
+            self._server(1, "")
 
     def run(self, check: CheckInfo) -> CheckResult:
         started = time.monotonic()

@@ -1,5 +1,6 @@
 """The runner's commands, which run inside workers, where torch and the target are imported."""
 
+import codecs
 import gc
 import importlib
 import mimetypes
@@ -161,6 +162,7 @@ def serve(
     if Feature.REMOTE in medium.features:  # clients ask for these, once in each process
         platform.platform()
         mimetypes.init()
+        codecs.lookup("idna")
     note_imports()
     before = psutil.Process().num_threads()
     if early:

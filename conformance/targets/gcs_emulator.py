@@ -26,6 +26,7 @@ class _Memory(Storage):  # type: ignore[misc]
 class _Handler(RequestHandler):  # type: ignore[misc]
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    wbufsize = 1 << 16  # so that a response is sent in one piece
 
     def _answer(self) -> None:
         """A request that broke off has no effect, and `moveTo` is one step."""

@@ -86,7 +86,10 @@ def remove(path: str) -> None:
 
 
 def empty(path: str, keep: Collection[str] = ()) -> None:
-    """Leave a folder that holds only those of its entries whose relative paths are in `keep`."""
+    """Leave a folder that holds only those of its entries whose relative paths are in `keep`.
+
+    A path that ends with a slash keeps nothing but a folder.
+    """
     with _parent(path) as (parent, name):
         _remove(parent, name, {name, *(f"{name}/{each}" for each in keep)})
     os.makedirs(path, exist_ok=True)
@@ -138,7 +141,7 @@ def _remove(parent: int, entry: str, keep: Collection[str], may_be_folder: bool 
             _empty(folder, f"{entry}/", keep)
         finally:
             os.close(folder)
-    if entry not in keep:
+    if entry not in keep and (folder is None or f"{entry}/" not in keep):
         with suppress(OSError):
             (os.unlink if folder is None else os.rmdir)(name, dir_fd=parent)
 

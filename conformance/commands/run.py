@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from conformance.plugin import Recorder
 
 _MOST_WORKERS = 8
-_UNUSED_PLUGINS = """terminal cacheprovider faulthandler stepwise unraisableexception threadexception
-doctest junitxml logging pastebin unittest"""
+_UNUSED_PLUGINS = """terminal cacheprovider faulthandler stepwise unraisableexception
+threadexception doctest junitxml logging pastebin unittest"""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -139,14 +139,22 @@ def _restart_all(clean: CleanRun, kind: Kind) -> list[tuple[Series, list[Any]]]:
                 series.recorded and twins.setdefault(exact, len(twins)),
             )
             if exact not in restarts:
-                try:
-                    restarts[exact] = clean.scenario.restart(_put_back(clean, state))
-                except Violation as violation:
-                    restarts[exact] = violation
+                restart = partial(_restart, clean, state)
+                if state.snapshot is not None:  # another kind of fault may have left the same
+                    name = f"{clean.scenario!r} at {hash(exact)}"
+                    restart = partial(clean.driver.remembered, name, restart)
+                restarts[exact] = restart()
             trials.append((state, key, restarts[exact]))
             if getattr(restarts[exact], "outcome", None) is Outcome.HANG:
                 return found  # each further one would cost a whole timeout
     return found
+
+
+def _restart(clean: CleanRun, state: CrashState) -> Any:
+    try:
+        return clean.scenario.restart(_put_back(clean, state))
+    except Violation as violation:
+        return violation
 
 
 def _put_back(clean: CleanRun, state: CrashState) -> Location:

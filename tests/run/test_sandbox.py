@@ -91,11 +91,11 @@ def test_a_file_that_vanishes_while_the_project_is_copied_is_left_out(tmp_path, 
     for name in ("adapter.py", "adapter.py.swp"):
         (project / name).touch()
 
-    def copy_too_late(source, copy, real=shutil.copy):
-        if source.suffix == ".swp":
-            source.unlink()
-        return real(source, copy)
+    def look_too_late(path, real=os.path.isdir):
+        if str(path).endswith(".swp"):
+            os.unlink(path)
+        return real(path)
 
-    monkeypatch.setattr(shutil, "copy", copy_too_late)
+    monkeypatch.setattr(os.path, "isdir", look_too_late)
     Sandbox.make(str(tmp_path / "sandbox"), str(project), str(tmp_path / "t"))
     assert os.listdir(tmp_path / "sandbox/work") == ["adapter.py"]

@@ -53,20 +53,21 @@ class Folder:
         return entries
 
     def restore(self, snapshot: Snapshot) -> None:
-        scratch.empty(self.path)
+        """Folders that are to be there stay, since a disk may take long to remove one."""
+        wanted = (name for name, entry in snapshot.items() if entry.kind == "folder")
+        scratch.empty(self.path, [f"{name}/" for name in wanted])
         self.add(snapshot)
 
     def add(self, snapshot: Snapshot) -> None:
-        os.makedirs(self.path, exist_ok=True)
-        for name, entry in sorted(snapshot.items()):
-            path = Path(self.path, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if entry.kind == "folder":
-                path.mkdir()
-            elif entry.kind == "link":
-                path.symlink_to(os.fsdecode(entry.data))
-            else:
-                path.write_bytes(entry.data)
+        folders = {n if e.kind == "folder" else os.path.dirname(n) for n, e in snapshot.items()}
+        for name in sorted({"", *folders}):
+            os.makedirs(os.path.join(self.path, name), exist_ok=True)
+        for name, entry in snapshot.items():
+            if entry.kind == "link":
+                os.symlink(entry.data, os.path.join(self.path, name))
+            elif entry.kind == "file":
+                with open(os.path.join(self.path, name), "wb") as file:
+                    file.write(entry.data)
         for name, entry in snapshot.items():
             if entry.time:
-                os.utime(Path(self.path, name), ns=(entry.time, entry.time), follow_symlinks=False)
+                os.utime(f"{self.path}/{name}", ns=(entry.time, entry.time), follow_symlinks=False)

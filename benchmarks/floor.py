@@ -15,13 +15,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import psutil
 
 import conformance
 from benchmarks.measure import run, unit
-from benchmarks.runs import ROWS
+from benchmarks.runs import KILLS, ROWS
 from conformance.process import linux
 
 PARTS = ("target", "server", "imports", "forks", "suite")
@@ -65,8 +66,8 @@ def children_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def profile(words: list[str]) -> tuple[dict[str, float], float, str]:
-    """CPU seconds by part, the wall time and the verdict."""
+def profile(words: list[str]) -> tuple[dict[str, float], float, dict[str, Any]]:
+    """CPU seconds by part, the wall time and the report."""
     with (
         tempfile.TemporaryDirectory() as folder,
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
@@ -87,24 +88,31 @@ def profile(words: list[str]) -> tuple[dict[str, float], float, str]:
         finally:
             samples.over.set()
             line.sendto(b"", address)
-    return samples.parts(children_seconds() - before), seconds, report["verdict"]
+    return samples.parts(children_seconds() - before), seconds, report
 
 
 def main(chosen: list[str]) -> None:
     linux.adopt_orphans()
     cores, after = len(os.sched_getaffinity(0)), unit()
-    for name in chosen:
+    if "crash" in chosen:  # one core serves one check
+        parts, _, report = profile(KILLS)
+        each = {part: parts[part] / report["checks"][0]["trials"] for part in ("target", "forks")}
+        print(
+            f"a crash state: {', '.join(f'{part} {1000 * s:.0f} ms' for part, s in each.items())};"
+            f" floor 1/{2 * after / sum(each.values()):.0f} (target 1/200)"
+        )
+    for name in (each for each in chosen if each in ROWS):
         (words, target), before = ROWS[name], after
-        parts, seconds, verdict = profile(words)
+        parts, seconds, report = profile(words)
         one = (before + (after := unit())) / 2
         units = {part: used / cores / one for part, used in parts.items()}
         print(
             f"{name}: {', '.join(f'{part} {share:.1f}' for part, share in units.items())};"
             f" floor {sum(units.values()) - units['suite']:.1f} (target {target}). With the"
-            f" sampling it took {seconds / one:.1f} units of {one:.2f} s; {verdict}",
+            f" sampling it took {seconds / one:.1f} units of {one:.2f} s; {report['verdict']}",
             flush=True,
         )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(ROWS))
+    main(sys.argv[1:] or ["crash", *ROWS])

@@ -16,6 +16,8 @@ from conformance.drivers.workspace import Workspace
 from conformance.run.session import Session
 from conformance.settings import Settings, TargetName
 from conformance.states import recipes
+from conformance.states.comparison import must_equal, poisoned
+from conformance.states.generations import State
 
 
 def generated(backend: BackendDriver, count: int) -> list[str]:
@@ -29,17 +31,35 @@ def generated(backend: BackendDriver, count: int) -> list[str]:
     return drawn
 
 
-def overhead(place: Workspace) -> float:
-    backend, started = BackendDriver(**vars(place)), time.perf_counter()
-    sources = generated(backend, 100)
-    checked = time.perf_counter() - started
-    bare = [(recipes.build(source), backend.location()) for source in sources]
+def bare_seconds(backend: BackendDriver, states: list[State]) -> float:
+    bare = [(state, backend.location()) for state in states]
     started = time.perf_counter()
     for state, at in bare:
         backend.announce("saving", state)
         dcp.save(state, storage_writer=dcp.FileSystemWriter(at))
         dcp.load(state, storage_reader=dcp.FileSystemReader(at))
-    return checked / (time.perf_counter() - started)
+    return time.perf_counter() - started
+
+
+def overhead(place: Workspace) -> float:
+    backend, started = BackendDriver(**vars(place)), time.perf_counter()
+    sources = generated(backend, 100)
+    checked = time.perf_counter() - started
+    return checked / bare_seconds(backend, [recipes.build(source) for source in sources])
+
+
+def least_overhead(place: Workspace) -> float:
+    """With only what any such test does beside the save and load: draw, build, poison, compare."""
+    backend, built = BackendDriver(**vars(place)), []
+
+    def test(source: str) -> None:
+        built.append(state := recipes.build(source))
+        poisoned(state)
+        must_equal(recipes.build(source), state)
+
+    started = time.perf_counter()
+    for_all(backend, test, (), recipes.tensor_states(), (100, 100, 100))
+    return 1 + (time.perf_counter() - started) / bare_seconds(backend, built)
 
 
 def items(backend: BackendDriver, count: int) -> None:
@@ -61,8 +81,11 @@ def cost(
 def main() -> None:
     with Session(TargetName("filesystem"), Settings()) as session:
         session.prepare()
-        ratios = [session.runner.in_worker(overhead).value for _ in range(5)]
-        print(f"generated round trip / bare one: {statistics.median(ratios):.2f} (target 1.3)")
+        ratio, floor = (
+            statistics.median(session.runner.in_worker(measure).value for _ in range(5))
+            for measure in (overhead, least_overhead)
+        )
+        print(f"generated round trip / bare one: {ratio:.2f}, floor {floor:.2f} (target 1.3)")
         for what, work, count in (
             ("examples", generated, 20),
             ("items", items, 1100),

@@ -6,7 +6,7 @@ import psutil
 
 from benchmarks.measure import run, unit
 
-_KILLS = "crash.new-or-nothing"
+KILLS = ["filesystem", "--only", "crash.new-or-nothing", "-n", "1"]
 # name: (arguments of run, target in units)
 ROWS = {
     "quick": (["filesystem", "--profile", "quick"], 3),
@@ -36,10 +36,10 @@ def main(chosen: list[str]) -> None:
         peak = run("filesystem", watch_memory=True)[1]
         print(f"run filesystem: peak PSS {peak / 2**30:.2f} GiB (target 1.5)")
     if "crash" in chosen:
-        one, (_, _, report) = unit(), run("filesystem", "--only", _KILLS, "-n", "1")
+        one, (_, _, report) = unit(), run(*KILLS)
         trials, seconds = report["checks"][0]["trials"], report["checks"][0]["seconds"]
         print(
-            f"{_KILLS}: {trials} distinct states, {1000 * seconds / trials:.0f} ms each ="
+            f"{KILLS[2]}: {trials} distinct states, {1000 * seconds / trials:.0f} ms each ="
             f" 1/{2 * one * trials / seconds:.0f} of starting two interpreters (target 1/200)"
         )
 

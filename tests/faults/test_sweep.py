@@ -80,6 +80,13 @@ def test_back_off_is_shortened_but_a_long_sleep_is_a_hang(run_checks, target, ou
     assert result.outcome == outcome, result.message
 
 
+@pytest.mark.slow
+def test_waiting_for_a_killed_child_is_a_hang_only_in_the_large_save(run_checks):
+    target, check = "tests.planted.crash:WaitsForAKilledChild.local", "crash.overwrite-is-atomic"
+    result = run_checks(target, check, profile="quick", timeout=6)[check]
+    assert (result.outcome, "overwrite of 6 MiB" in result.message) == ("hang", True), result
+
+
 def test_an_aim_finds_its_operation_by_name_and_then_by_position():
     seen = [Operation("open", Effect.STORES, name=name) for name in ("a", "b", "a")]
     by_name, by_position = aims(seen)[2].ever_looser()

@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
+from conformance import scratch
 from conformance.findings import NotRun
 from conformance.media.local import syscalls
 from conformance.media.local.folder import Folder
 from conformance.media.local.observer import steps_of
 from conformance.media.local.replay import Replay
-from conformance.media.snapshots import files
+from conformance.media.snapshots import Stored, files
 
 
 def hexed(text):
@@ -67,6 +69,24 @@ def test_the_portable_tier_tears_writes_but_not_renames(tmp_path):
     seen = [files(step.snapshot) for step in steps_of(Folder(str(tmp_path)), save)]
     assert [len(each["new"]) for each in seen[:-1]] == [0, 1, 5, 9, 10]
     assert [each["old"] for each in seen] == [b"abc"] * 5 + [b"0123456789"]
+
+
+def test_a_restore_leaves_exactly_the_snapshot_whatever_has_taken_its_names(tmp_path):
+    made = scratch.make(str(tmp_path))
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "precious").touch()
+    (root := Path(made.path, "area")).mkdir()
+    (root / "stays/goes").mkdir(parents=True)
+    (root / "was-a-folder").mkdir()
+    (root / "was-a-file").touch()
+    (root / "was-a-link").symlink_to(outside)
+    wanted = dict.fromkeys(("stays", "was-a-file", "was-a-link"), Stored(kind="folder"))
+    wanted |= {"was-a-folder": Stored(b"1"), "was-a-link/new": Stored(b"2")}
+    wanted |= {"link": Stored(b"stays", "link")}
+    Folder(str(root)).restore(wanted)
+    assert Folder(str(root)).snapshot() == wanted
+    assert [each.name for each in outside.iterdir()] == ["precious"]
+    made.remove()
 
 
 def test_a_preallocated_file_is_not_copied(tmp_path):

@@ -252,9 +252,8 @@ class SyncsBeforeFlushing(WithStore, ReferenceWriter):
         return {"publish": publish}
 
 
-@breaks("crash.commit-is-last", "unloadable", "SIGXFSZ.*Killed when a file reached")
-class TakesAKilledChildForDone(WithStore, ReferenceWriter):
-    """A child that a signal ends has an exit code below zero."""
+class Forking(WithStore, ReferenceWriter):
+    """`in_child(context, work)` has a child process write each data file."""
 
     def replace(self, store):
         def write(name, data):
@@ -265,9 +264,34 @@ class TakesAKilledChildForDone(WithStore, ReferenceWriter):
         def create(name):
             yield (buffer := io.BytesIO())
             context = multiprocessing.get_context("fork")
-            (child := context.Process(target=write, args=(name, buffer.getvalue()))).start()
-            child.join()
-            if child.exitcode > 0:
-                raise OSError(f"{name} could not be written")
+            self.in_child(context, lambda: write(name, buffer.getvalue()))
 
         return {"create": create}
+
+
+@breaks("crash.commit-is-last", "unloadable", "SIGXFSZ.*Killed when a file reached")
+class TakesAKilledChildForDone(Forking):
+    """A child that a signal ends has an exit code below zero."""
+
+    def in_child(self, context, work):
+        (child := context.Process(target=work)).start()
+        child.join()
+        if child.exitcode > 0:
+            raise OSError("A file could not be written.")
+
+
+@breaks("crash.large-saves-are-safe", "hang", "Killed when a file reached", timeout=3)
+class WaitsForAKilledChild(Forking):
+    def in_child(self, context, work):
+        def answer():
+            try:
+                answers.put(work())
+            except OSError as error:
+                answers.put(error)
+
+        answers = context.SimpleQueue()
+        (child := context.Process(target=answer)).start()
+        error = answers.get()
+        child.join()
+        if error:
+            raise error

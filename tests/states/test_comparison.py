@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from conformance.findings import Violation
-from conformance.states.comparison import differing, fates, must_equal, poisoned
+from conformance.states.comparison import differing, fates, must_equal, poisoned, same
 from conformance.states.generations import generation
 from conformance.states.tensors import DTYPES, bits, noise, nudged, patterns
 
@@ -30,6 +30,13 @@ def test_narrow_types_are_exhaustive_and_wide_ones_have_their_edges():
     assert set(bits(patterns(torch.bool)).tolist()) == {0, 1}
     edges = {0, -(2**31), 1, 0x7F800000, 0x7F800001, 0x7FC00000}
     assert edges <= set(patterns(torch.float32).view(torch.int32).tolist())
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 8192), (8, 8192), (1, 8192), (0, 8195)])
+def test_a_wrong_bit_at_either_end_of_a_large_tensor_is_found(start, size):
+    tensor = noise(torch.uint8, [start + size], 0)[start:]
+    assert same(tensor, tensor.clone())
+    assert not any(same(tensor, nudged(tensor, byte)) for byte in (0, -1))
 
 
 def test_values_are_compared_by_type_and_bits():

@@ -233,7 +233,8 @@ class Workspace:
         limited = fault is not None and fault.size is not None and bool(killed or whole.error)
         whole.fired = injector.fired() or limited or whole.violation is not None
         if fault and fault.kills and not whole.violation:
-            whole.fired = killed or (may_lose_child and injector.fired())
+            has_child = may_lose_child and any(each.in_child for each in injector.log())
+            whole.fired = killed or not ended or (has_child and injector.fired())
         return whole
 
 

@@ -135,6 +135,7 @@ class Backend(Target):
         "relocatable",
         "result-per-item",
         "power-safe",
+        "keeps-other-files",
     )
 
     writer: Callable[[Location], Any]

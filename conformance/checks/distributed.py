@@ -130,7 +130,7 @@ def idle_rank(backend: BackendDriver) -> None:
 
 def whole(number: int) -> State:
     return {
-        "a": values((7, 5, 3), 10 * number),
+        "a": values((11, 5, 3), 10 * number),
         "b": noise(torch.int64, (6, 6, 4), 10 * number + 1),
     }
 
@@ -157,7 +157,10 @@ def other_placement(backend: BackendDriver) -> None:
     reading=True,
 )
 def other_world_size(backend: BackendDriver) -> None:
-    """A checkpoint loads on more ranks than saved it, on fewer, and in a lone process."""
+    """A checkpoint loads on more ranks than saved it, on fewer, and in a lone process.
+
+    One save has eleven ranks, since rank 10 sorts before rank 2 and begins like rank 1.
+    """
 
     def move(saver: int, *loaders: int) -> None:
         at = backend.location()
@@ -169,7 +172,7 @@ def other_world_size(backend: BackendDriver) -> None:
     move(0, 2)
     move(2, 3, 0)
     if backend.profile != "quick":
-        move(3, 2)
+        move(11, 2)
 
 
 @check(

@@ -11,6 +11,12 @@ def failed_writes(clean: CleanRun) -> Iterator[Series]:
     yield clean.inject("write errors", "In it, {}", clean.choose("errors", write_errors(clean)))
 
 
+def full_disk(clean: CleanRun) -> Iterator[Series]:
+    """The first write fails, and every later one."""
+    limits = clean.driver.medium.size_limits(clean.aims, clean.sizes)
+    yield clean.inject("write errors", "In it, {}", (each for each in limits if each.size == 0))
+
+
 def failed_requests(clean: CleanRun) -> Iterator[Series]:
     """Each read and each write fails, for good and in passing. Of repeats, the first and last."""
     medium = clean.driver.medium

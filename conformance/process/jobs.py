@@ -1,6 +1,7 @@
 """One life of a job: its processes take one command at a time, until they are killed."""
 
 import os
+import random
 import sys
 import time
 import zlib
@@ -106,8 +107,12 @@ def _begin(
     rank: int,
     command: Callable[[], T],
 ) -> T:
+    import numpy
+    import torch
     import torch.distributed as dist
 
+    for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):
+        seed(42)  # as trainers do: alike on every rank, and again after each restart
     os.environ.update(dict.fromkeys(_JOB_IDS, str(zlib.crc32(rendezvous.encode()))))
     if world > 1:  # as torchrun sets them, with the ranks taking turns between two hosts
         places = {

@@ -10,6 +10,7 @@ _ANYWHERE = {
     "bounded-memory",
     "relocatable",
     "result-per-item",
+    "keeps-other-files",
 }
 
 # `durable` and `power-safe` are not claimed: a claim would make the verdict depend on strace.

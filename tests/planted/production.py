@@ -5,9 +5,12 @@ import dataclasses
 import errno
 import io
 import os
+import queue
+import random
 import shutil
 import socket
 import tempfile
+import threading
 import time
 import uuid
 import zipfile
@@ -289,3 +292,142 @@ class VerifiesOnlyWholeItems(Reader):
 
     class writer(FilesWriter):
         checksums = True
+
+
+@breaks("distributed.per-rank-state", "wrong-data", "On 3 ranks")
+class NamesFilesWithTheTrainersGenerator(Writer):
+    def name(self):
+        return f"{random.getrandbits(128):032x}"
+
+
+@breaks("distributed.other-world-size", "unloadable", "Saved on 11 ranks")
+class FindsARanksFolderByItsPlace(Writer):
+    def store(self, shard, payloads):
+        for number, data in enumerate(payloads):
+            self.put(Path(self.path, f"rank{shard.rank}", str(number)), data)
+            yield (shard.rank, str(number)), data
+
+    class reader(FilesReader):
+        def fetch(self, blob):
+            rank, name = blob.address
+            return (sorted(Path(self.path).glob("rank*"))[rank] / name).read_bytes()
+
+
+@breaks("roundtrip.sizes", "unloadable", "The load raised")
+class JoinsPartsInTheOrderOfTheirNames(Writer):
+    def put(self, path, data, part=8 << 20):
+        if path.suffix:
+            return super().put(path, data)
+        for number, start in enumerate(range(0, len(data) or 1, part)):
+            super().put(path / f"part{number}", data[start : start + part])
+        return None
+
+    class reader(FilesReader):
+        def fetch(self, blob):
+            return b"".join(map(Path.read_bytes, sorted(Path(self.path, blob.address).iterdir())))
+
+
+@breaks("roundtrip.many-items", "refused", "Too many open files")
+class ClosesItsFilesAtTheEnd(Writer):
+    def store(self, shard, payloads):
+        os.makedirs(self.path, exist_ok=True)
+        with contextlib.ExitStack() as files:
+            for data in payloads:
+                files.enter_context(Path(self.path, name := self.name()).open("wb")).write(data)
+                yield name, data
+
+
+@breaks("roundtrip.into-views", "wrong-data", "'the view' differs")
+class CopiesLargeTensorsInBlocks(Reader):
+    def deliver(self, item, data, planner):
+        if len(data) < 4 << 20:
+            return super().deliver(item, data, planner)
+        target = planner.resolve_tensor(item).detach()
+        stored = torch.load(io.BytesIO(data)).reshape(-1)
+        for block, source in zip(
+            target.reshape(-1).split(1 << 18), stored.split(1 << 18), strict=True
+        ):
+            block.copy_(source)
+        return planner.commit_tensor(item, target)
+
+
+@breaks("roundtrip.views", "wrong-data", "'t0' differs")
+class SparesLargeTensorsTheClone(Writer):
+    def encode(self, value):
+        if torch.is_tensor(value) and value.nbytes > 4 << 20 and value.is_contiguous():
+            value = value.new_empty(0).set_(value.untyped_storage(), 0, value.shape)
+        return super().encode(value)
+
+
+@breaks("protocol.partial-reads", "wrong-data", "read as 4 tiles")
+class ReadsLargeTensorsByRows(Reader):
+    def deliver(self, item, data, planner):
+        if len(data) > 4 << 20:
+            rows = [item.storage_offsets[0], *[0] * (len(item.lengths) - 1)]
+            item = dataclasses.replace(item, storage_offsets=torch.Size(rows))
+        super().deliver(item, data, planner)
+
+
+@breaks("crash.large-saves-are-safe", "unloadable", "one write was cut short.*returned all the")
+class RetriesWithoutRewinding(Writer):
+    def put(self, path, data):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "wb") as file:
+            for tries_left in (2, 1, 0):
+                try:
+                    file.write(data)
+                    break
+                except OSError:
+                    if not tries_left:
+                        raise
+
+
+@breaks("crash.many-items-are-safe", "hang", "past byte 0", timeout=3)
+class FillsAQueueThatNobodyEmpties(Writer):
+    def store(self, shard, payloads):
+        def write():
+            try:
+                for work in iter(waiting.get, None):
+                    self.put(*work)
+            except OSError as error:
+                errors.append(error)
+
+        waiting, errors = queue.Queue(32), []
+        (thread := threading.Thread(target=write, daemon=True)).start()
+        try:
+            for data in payloads:
+                waiting.put((Path(self.path, name := self.name()), data))
+                yield name, data
+        finally:
+            waiting.put(None)
+            thread.join()
+        if errors:
+            raise errors[0]
+
+
+@breaks("protocol.other-files-survive", "unloadable", "subfolder 'ema'")
+class DeletesAllThatItDoesNotName(Writer):
+    def finish(self, metadata, results):
+        super().finish(metadata, results)
+        named = {"manifest", *(blob.address for blob in metadata.storage_data.values())}
+        for path in Path(self.path).rglob("*"):
+            if path.is_file() and path.name not in named:
+                path.unlink()
+
+
+@breaks("crash.failed-write-is-reported", "unloadable", "writes after.*ENOSPC.*returned all the")
+class OnlyWarnsOfAFullDisk(Writer):
+    """Each file gets one unbuffered write."""
+
+    def put(self, path, data):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb", buffering=0) as file:
+            try:
+                written = file.write(data)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                print(f"no room for {path}")
+                return
+        if written < len(data):
+            raise OSError(f"{path} was cut short")

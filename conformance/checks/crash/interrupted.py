@@ -75,8 +75,8 @@ def failed_write_is_reported(backend: BackendDriver) -> None:
     """A save that returns has stored every item; a failed write makes it raise on every rank.
 
     Each file operation fails in turn, on the calling thread and on workers: once and for good,
-    with EIO, ENOSPC, EACCES, EPERM, ESTALE, EROFS and EDQUOT. The OS cuts writes short, and
-    the planner raises at each item. On S3 each write request is denied.
+    with EIO, ENOSPC, EACCES, EPERM, ESTALE, EROFS and EDQUOT. The OS cuts writes short, once and
+    for good, and the planner raises at each item. On S3 each write request is denied.
     """
     sweep(failing_saves(backend), failed_writes, rule=returned_means_whole)
 

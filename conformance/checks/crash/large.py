@@ -4,7 +4,7 @@ from conformance.checks.crash.debris import retry
 from conformance.checks.crash.interrupted import whole_or_absent
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
-from conformance.faults.errors import failed_writes
+from conformance.faults.errors import failed_writes, full_disk
 from conformance.faults.kills import kills
 from conformance.faults.saves import LargeSave, Reloaded, large_saves
 from conformance.faults.sweep import Trial, sweep
@@ -39,7 +39,8 @@ def large_saves_are_safe(backend: BackendDriver) -> None:
 def many_items_are_safe(backend: BackendDriver) -> None:
     """A save of over 1,000 items that is killed or fails is whole or absent, and can be retried.
 
-    Faults hit near its end, when there is the most to clean up.
+    Faults hit near its end, when there is the most to clean up. On disk one also hits its first
+    write, when the most is still queued.
     """
     many = LargeSave(backend, items=backend.by_profile(40, 1010))
-    sweep([many], kills, failed_writes, rule=must_be_safe)
+    sweep([many], kills, failed_writes, full_disk, rule=must_be_safe)

@@ -225,6 +225,36 @@ def neighbours_untouched(backend: BackendDriver) -> None:
 
 
 @check(
+    "protocol.other-files-survive",
+    likely="The location is emptied or replaced whole, or clean-up deletes all that the new"
+    " metadata does not name. Delete only what a save has made.",
+    guarantee="keeps-other-files",
+)
+def other_files_survive(backend: BackendDriver) -> None:
+    """A save keeps what else its location holds: other files, and a checkpoint in a subfolder.
+
+    Trainers keep their configuration or a second model there.
+    """
+    at, inner = backend.location(), generation(9)
+    backend.save(inner, at / "ema")
+    if listed := backend.has(Feature.FILES):
+        backend.area(at).add({"config.json": Stored(b"mine")})
+
+    def must_be_kept(held: State, story: str) -> None:
+        with backend.case(story):
+            backend.must_load(held, at)
+            with after("In its subfolder 'ema':"):
+                backend.must_load(inner, at / "ema")
+            if listed:
+                kept = backend.area(at).snapshot().get("config.json", Stored(b"")).data == b"mine"
+                require(kept, "Its 'config.json' was deleted or changed.", Outcome.UNLOADABLE)
+
+    backend.save(generation(1), at)
+    must_be_kept(generation(1), "The location was saved to.")
+    must_be_kept(save_or_keep(backend, generation(2), at, generation(1)), "It was saved over.")
+
+
+@check(
     "protocol.odd-locations",
     likely="The location is treated as a glob, a URL or a shell word.",
     unless=Feature.BUCKETS,

@@ -11,12 +11,14 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from conformance.adapter import Location, takes_any_planner
 from conformance.checks.registry import check
+from conformance.checks.roundtrip.contents import large_matrix
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.workspace import calling
 from conformance.findings import require
 from conformance.results import Basis, Outcome
 from conformance.states.comparison import must_equal, poisoned
 from conformance.states.generations import State, generation
+from conformance.states.recipes import build, recipe
 from conformance.states.tensors import noise, values
 
 
@@ -177,8 +179,9 @@ def matrices() -> State:
     reading=True,
 )
 def partial_reads(backend: BackendDriver) -> None:
-    """A ReadItem gets exactly the box of the stored chunk that it names."""
-    for state in (matrices(), {"a": values((7,), 0)}, {"a": values((3, 4, 3, 5), 0)}):
+    """A ReadItem gets exactly the box that it names, of a stored chunk of any size."""
+    large = build(recipe(large_matrix(backend)))
+    for state in (matrices(), {"a": values((7,), 0)}, {"a": values((3, 4, 3, 5), 0)}, large):
         must_load_in_tiles(backend, state, backend.round_trip(state), together=False)
 
 

@@ -1,5 +1,6 @@
 """Every kind of tensor, value, key and size comes back."""
 
+import resource
 import shutil
 from collections.abc import Iterable
 
@@ -31,6 +32,11 @@ def round_trips(
     backend: BackendDriver, fixed: Iterable[str], generated: st.SearchStrategy[str] | None = None
 ) -> None:
     for_all(backend, lambda source: round_trip(backend, source), fixed, generated)
+
+
+def large_matrix(backend: BackendDriver, seed: int = 0) -> str:
+    """Backends often stream or split what is large, by a path that small tensors never take."""
+    return noise(torch.int32, [backend.by_profile(300, 4400, 17_000, remote=600), 1000], seed)
 
 
 @check(
@@ -90,10 +96,11 @@ def empty_tensors(backend: BackendDriver) -> None:
     " mind the storage offset.",
 )
 def views(backend: BackendDriver) -> None:
-    """A view is saved as the values that it shows, whatever its strides and offset."""
+    """A view is saved as the values that it shows, whatever its size, strides and offset."""
     graph = ("torch.nn.Parameter({})", "{}.requires_grad_() * 2", "{}.view(torch.int16)")
-    fixed = (recipe(view.format(CUBE.format(0))) for view in (*VIEWS, *graph))
-    round_trips(backend, fixed, recipes.view_states(shared=False))
+    fixed = [recipe(view.format(CUBE.format(0))) for view in (*VIEWS, *graph)]
+    large = recipe("base[1:]", "base[:, 1:]", given=f"base = {large_matrix(backend)}")
+    round_trips(backend, [*fixed, large], recipes.view_states(shared=False))
 
 
 @check(
@@ -231,13 +238,23 @@ def odd_keys(backend: BackendDriver) -> None:
 
 @check(
     "roundtrip.many-items",
-    likely="A listing, a batch, a counter or a queue has a limit.",
+    likely="A listing, a batch, a counter or a queue has a limit, or each item keeps a file open.",
     reading=True,
 )
 def many_items(backend: BackendDriver) -> None:
-    """A state of more than 1,000 items loads whole."""
+    """A state of more than 1,000 items loads whole.
+
+    Saver and loader may have 1,024 open files each, which is the usual limit.
+    """
     count = backend.by_profile(1010, 1100, 11_000)
+    _limit_open_files()
+    backend.afar(_limit_open_files)
     round_trips(backend, [f"state = {{f'w{{i}}': values([3], i) for i in range({count})}}"])
+
+
+def _limit_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, 1024), hard))
 
 
 def around(*sizes: int) -> list[str]:
@@ -253,10 +270,12 @@ def around(*sizes: int) -> list[str]:
 def sizes(backend: BackendDriver) -> None:
     """Tensors on both sides of common buffer and part sizes load whole.
 
-    From 512 bytes to 33 MiB. The thorough profile goes on to a tensor of over 2 GiB.
+    From 512 bytes to 81 MiB, which is eleven parts of 8 MiB, or to 33 MiB over a network. The
+    thorough profile goes on to a tensor of over 2 GiB.
     """
     small = around(512, 4 * KIB, 8 * KIB, 64 * KIB, MIB)
-    large = [*around(4 * MIB, 16 * MIB), recipe(noise(torch.int32, [33 * MIB // 4 + 1], 0))]
+    largest = backend.by_profile(0, 81, 177, remote=33) * MIB
+    large = [*around(4 * MIB, 16 * MIB), recipe(noise(torch.int32, [largest // 4 + 1], 0))]
     larger = around(10**7, 32 * MIB, 50 * MIB, 64 * MIB)
     quick = [*small, recipe(noise(torch.uint8, [8 * MIB + 1], 0))]
     round_trips(backend, backend.by_profile(quick, small + large, small + large + larger))

@@ -6,7 +6,7 @@ import torch
 
 from conformance.checks.examples import for_all
 from conformance.checks.registry import check
-from conformance.checks.roundtrip.contents import CUBE
+from conformance.checks.roundtrip.contents import CUBE, large_matrix
 from conformance.compat import COMPILER
 from conformance.drivers.backend import BackendDriver
 from conformance.findings import require
@@ -78,21 +78,25 @@ def subset(backend: BackendDriver) -> None:
     reading=True,
 )
 def into_views(backend: BackendDriver) -> None:
-    """A load fills a view or a parameter in place, and nothing around it."""
-    source = recipe("values([3, 4], 0)")
-    at = backend.saved(build(source))
+    """A load fills a view or a parameter of any size in place, and nothing around it."""
 
-    def load(view: str) -> None:
-        scene = recipe("base", view, given="base = values([6, 8], 1)")
+    def load(case: tuple[str, str, str]) -> None:
+        saved, base, view = case
+        state, scene = build(recipe(saved)), recipe("base", view, given=f"base = {base}")
         live, wanted = build(scene), build(scene)
-        wanted["t1"].detach().copy_(build(source)["t0"])
-        backend.load({"t0": live["t1"]}, at)
+        wanted["t1"].detach().copy_(state["t0"])
+        backend.load({"t0": live["t1"]}, backend.saved(state))
         must_equal({"the view": wanted["t1"]}, {"the view": live["t1"]})
         must_equal({"its base": wanted["t0"]}, {"its base": live["t0"]})
 
     targets = ["base[1:4, 2:6]", "base[:4, :3].t()", "base[::2, ::2]", "base.view(12, 4)[2:5]"]
     targets.append("torch.nn.Parameter(base.view(12, 4)[:3])")
-    for_all(backend, load, targets, show=lambda view: f"{source}\n# loaded into {view}")
+    cases = [("values([3, 4], 0)", "values([6, 8], 1)", view) for view in targets]
+    cases.append(
+        (f"{large_matrix(backend)}[:, 1:].clone()", large_matrix(backend, 1), "base[:, 1:]")
+    )
+    told = "{}\n# loaded into {}, where base = {}"
+    for_all(backend, load, cases, show=lambda case: told.format(recipe(case[0]), case[2], case[1]))
 
 
 @check(

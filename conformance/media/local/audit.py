@@ -14,7 +14,7 @@ from conformance.media.hook import Hook
 from conformance.media.operations import KILL_AFTER, Effect
 from conformance.process import patches
 
-LIMIT, KILL_AT_LIMIT = "limit", "kill at the limit"
+LIMIT, LIMIT_ONCE, KILL_AT_LIMIT = "limit", "limit once", "kill at the limit"
 FULL, UNREADABLE = "/dev/full", "/proc/self/mem"  # these actions put that file in a file's place
 _OPENING = ("open", "os.listdir", "os.scandir")
 # event: its effect, and the positions of its path and of the folder that this is relative to
@@ -90,12 +90,12 @@ def _swap_once_open(path: str, device: str) -> None:
     """Once this thread has opened `path`, point that descriptor at a device that always fails."""
 
     def swap(_: object, event: str, __: object) -> None:
-        if event in ("c_return", "c_exception"):
+        """At the first event that finds it open: the next may be the return of the only write."""
+        opened = [n for n in map(int, os.listdir("/proc/self/fd")) if _resolve("", n) == real]
+        if opened:
+            os.dup2(failing, max(opened))
+        if opened or event in ("c_return", "c_exception"):
             sys.setprofile(None)
-            for descriptor in sorted(map(int, os.listdir("/proc/self/fd")), reverse=True):
-                if _resolve("", descriptor) == real:
-                    os.dup2(failing, descriptor)
-                    break
             os.close(failing)
 
     real = os.path.realpath(path)

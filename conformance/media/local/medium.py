@@ -70,6 +70,8 @@ class Local(Medium):
         for cut in sorted({size // 2 for size in sizes if size > 1}):
             killed = first.doing(audit.KILL_AT_LIMIT, f"when a file reached {cut} bytes")
             yield replace(killed, size=cut, certain=False)  # a child process would die alone
+            story = f"one write was cut short at byte {cut} of a file, and got EFBIG"
+            yield replace(first.doing(audit.LIMIT_ONCE, story), size=cut, rare=True, certain=False)
         for aim in aims:
             if aim.aim and (aim.aim.verb == "open" or aim.aim.name in _LATER_STEPS):
                 yield replace(size_limit(1, aim, " from {} on"), certain=False)
@@ -125,6 +127,8 @@ class _Limiting(Injector):
     def decide(self, operation: Operation) -> str:
         if operation.verb == "SIGXFSZ":
             self._fired = True
+            if self._fault and self._fault.action == audit.LIMIT_ONCE:
+                self.lift()
             return ""
         action, fault = super().decide(operation), self._fault
         begun = fault and fault.size is not None and (self._victim or fault.aim is None)

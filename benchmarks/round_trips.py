@@ -2,6 +2,7 @@
 
 import resource
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -79,7 +80,8 @@ def cost(
 
 
 def main() -> None:
-    with Session(TargetName("filesystem"), Settings()) as session:
+    # With a root, both sides pay for their fsyncs, as a bare save does.
+    with Session(TargetName("filesystem"), Settings(root=tempfile.gettempdir())) as session:
         session.prepare()
         ratio, floor = (
             statistics.median(session.runner.in_worker(measure).value for _ in range(5))

@@ -144,6 +144,7 @@ def serve(
     preload: str,
     early: bool,
     timeout: float,
+    syncs: bool,
 ) -> Serving | UsageError | None:
     """Become the fork server of one target, and answer whether its import started threads.
 
@@ -154,6 +155,8 @@ def serve(
     gc.disable()
     inherited = len(sys.modules)
     enter(name, sandbox, medium, timeout)
+    if not syncs:
+        patches.spare_the_disk()
     if host:
         patches.pretend_another_host()
         patches.mount_apart(sandbox.variables["TMPDIR"])

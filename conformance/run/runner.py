@@ -251,8 +251,8 @@ class Runner(ExitStack):
                 self.sandboxes[host] = new_sandbox(self, self.site, self.name)
             address = os.path.join(self._sockets, f"fork{len(self._servers)}")
             where = (address, self.sandboxes[host], self._medium, host)
-            timeout = max(self.settings.timeout, 15)
-            job = partial(inside, "serve", self.name, *where, preload, self._early, timeout)
+            how = (preload, self._early, max(self.settings.timeout, 15), bool(self.settings.root))
+            job = partial(inside, "serve", self.name, *where, *how)
             threaded = ask_preloader(self, self.site, self.settings, self.name, job, host)
             if threaded is None:
                 self._early = False

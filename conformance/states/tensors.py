@@ -39,11 +39,16 @@ def noise(dtype: torch.dtype, shape: Sequence[int], seed: int) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     words = torch.empty(min(size // 8 + 1, 512) + -(-size // 4096), dtype=torch.int64)
     words.random_(-(2**63), None, generator=torch.Generator().manual_seed(seed))
-    if size >= 4096:  # a sum of two random words is far quicker to make than a third
-        words = (words[512:, None] + words[:512]).view(-1)
-    if size > 1 << 20 and not size % 4096 and dtype != torch.bool:
-        return words.view(dtype).view(tuple(shape)).detach()  # spares a large one a copy
-    return from_bits(words.view(torch.uint8)[:size], dtype, shape)
+    if size < 4096:
+        return from_bits(words.view(torch.uint8)[:size], dtype, shape)
+    # A sum of two random words is far quicker to make than a third, and is made in place.
+    raw, rows = bits(tensor := torch.empty(tuple(shape), dtype=dtype)), size // 4096
+    body = raw[: 4096 * rows].view(torch.int64).view(rows, 512)
+    torch.add(words[512 : 512 + rows, None], words[:512], out=body)
+    raw[4096 * rows :] = (words[-1] + words[:512]).view(torch.uint8)[: size % 4096]
+    if dtype == torch.bool:
+        raw &= 1
+    return tensor
 
 
 def patterns(dtype: torch.dtype) -> torch.Tensor:

@@ -13,6 +13,19 @@ def power_loss(clean: CleanRun) -> Iterator[Series]:
     yield _series(clean, None)
 
 
+def power_loss_in_place(clean: CleanRun) -> Iterator[Series]:
+    """For a save on disk that is too large to copy: all that was not fsynced is lost at once."""
+    with clean.replay() as (job, folder, action):
+        lost = clean.driver.medium.drop_unsynced(job, folder, action)
+    clean.driver.forget()
+    story = "all had been fsynced"
+    if lost:
+        story = f"{lost[0]} was not fsynced whole" + f", like {len(lost) - 1} more" * (
+            len(lost) > 1
+        )
+    yield Series("strace", "Power failed, and {}", [CrashState(story, folder, None)])
+
+
 def power_loss_midway(clean: CleanRun) -> Iterator[Series]:
     """Just before each fsync, when the most is at stake."""
     recording = _record(clean, None)

@@ -96,6 +96,10 @@ class Medium(ABC):
         """Faults inside the writes of files of these sizes."""
         return ()
 
+    def drop_unsynced(self, job: Job, at: Location, action: Callable[[], object]) -> list[str]:
+        """With FOLDERS: lose power in place, where `lose_power` has too much to record."""
+        raise NotImplementedError
+
     def lose_power(self, job: Job, at: Location, action: Callable[[], object]) -> Recording:
         """With `Feature.POWER_LOSS`: what may be left if power fails as `action` returns."""
         raise NotImplementedError

@@ -32,6 +32,24 @@ class Reader(FilesReader):
     writer = FilesWriter
 
 
+class Syncing(Writer):
+    def sync(self, path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def put(self, path, data):
+        super().put(path, data)
+        self.sync(path)
+
+    def publish(self, manifest):
+        super().publish(manifest)
+        self.sync(self.path)
+        self.sync(Path(self.path).parent)
+
+
 @breaks("roundtrip.tensors", "unloadable", "KeyError")
 class IndexesByHash(Writer):
     def finish(self, metadata, results):
@@ -217,7 +235,7 @@ class SetsUnreadableAside(Reader):
 
 
 @breaks("crash.survives-power-loss", "unloadable", "got EIO, and the save returned.*never fsynced")
-class RetriesAFailedFsync(Writer):
+class RetriesAFailedFsync(Syncing):
     def sync(self, path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -226,15 +244,6 @@ class RetriesAFailedFsync(Writer):
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-    def put(self, path, data):
-        super().put(path, data)
-        self.sync(path)
-
-    def publish(self, manifest):
-        super().publish(manifest)
-        self.sync(self.path)
-        self.sync(Path(self.path).parent)
 
 
 @breaks("async.bounded-memory", "other", "MiB of memory")
@@ -431,3 +440,95 @@ class OnlyWarnsOfAFullDisk(Writer):
                 return
         if written < len(data):
             raise OSError(f"{path} was cut short")
+
+
+@breaks("crash.survives-power-loss", "unloadable", "65 MiB.*was not fsynced whole")
+class SyncsOnlyItsLastSegment(Syncing):
+    def store(self, shard, payloads):
+        os.makedirs(self.path, exist_ok=True)
+        segment, size = self.name(), 0
+        for data in payloads:
+            if size >= 32 << 20:
+                segment, size = self.name(), 0
+            with Path(self.path, segment).open("ab") as file:
+                file.write(data)
+            yield (segment, size), data
+            size += len(data)
+        self.sync(Path(self.path, segment))
+
+    class reader(FilesReader):
+        def fetch(self, blob):
+            segment, start = blob.address
+            return Path(self.path, segment).read_bytes()[start : start + blob.size]
+
+
+@breaks("protocol.any-history-loads", "unloadable", "one tensor.*FileNotFoundError")
+class PrunesUnchangedItemsByAge(Writer):
+    """An overwrite stores only what has changed."""
+
+    def encode(self, value):
+        key = (value.shape, value.numpy().tobytes())
+        return vars(self).setdefault("encoded", {}).setdefault(key, super().encode(value))
+
+    def store(self, shard, payloads):
+        saves = vars(self).setdefault("saves", {}).setdefault(self.path, [])
+        earlier = vars(self).setdefault("live", {}).get(self.path, {})
+        saves.append({})
+        live = self.live[self.path] = {}
+        for data in payloads:
+            if data not in earlier:
+                earlier[data] = saves[-1][data] = self.name()
+                self.put(Path(self.path, earlier[data]), data)
+            live[data] = earlier[data]
+            yield earlier[data], data
+
+    def publish(self, manifest):
+        super().publish(manifest)
+        for stored in self.saves[self.path][:-8]:
+            for name in stored.values():
+                Path(self.path, name).unlink(missing_ok=True)
+
+
+@breaks("roundtrip.constant-data", "unloadable", "is damaged")
+class SeeksOverBlocksOfZeros(Writer):
+    """It stores raw bytes, and does not extend a file that ends in a hole."""
+
+    def encode(self, value):
+        return value.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+    def put(self, path, data, size=64 << 10):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for block in (data[start : start + size] for start in range(0, len(data), size)):
+                file.seek(size, os.SEEK_CUR) if block == bytes(size) else file.write(block)
+
+    class reader(FilesReader):
+        def deliver(self, item, data, planner):
+            target = planner.resolve_tensor(item)
+            target.copy_(torch.frombuffer(bytearray(data), dtype=target.dtype).view(target.shape))
+            planner.commit_tensor(item, target)
+
+
+@breaks("async.overlapping-saves", "unloadable", "just before this one's writes")
+class WritesThroughOneBuffer(Writer):
+    buffer = memoryview(bytearray(1 << 20))
+
+    def put(self, path, data):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for start in range(0, len(data), len(self.buffer)):
+                block = data[start : start + len(self.buffer)]
+                self.buffer[: len(block)] = block
+                file.write(self.buffer[: len(block)])
+
+
+@breaks("protocol.concurrent-loads", "wrong-data", "middle of this one's reads")
+class ReadsThroughOneBuffer(Reader):
+    buffer = memoryview(bytearray(1 << 20))
+
+    def fetch(self, blob):
+        data = bytearray()
+        with Path(self.path, blob.address).open("rb") as file:
+            while size := file.readinto(self.buffer):
+                data += self.buffer[:size]
+        return bytes(data)

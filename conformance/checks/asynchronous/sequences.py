@@ -8,7 +8,7 @@ import psutil
 import torch.distributed as dist
 from hypothesis import strategies as st
 
-from conformance.adapter import takes
+from conformance.adapter import Location, takes
 from conformance.checks.asynchronous.snapshots import NOT_COPIED, survives_change
 from conformance.checks.examples import for_all
 from conformance.checks.registry import check
@@ -17,6 +17,7 @@ from conformance.drivers.backend import BackendDriver
 from conformance.findings import Violation, after
 from conformance.process import linux
 from conformance.process.gates import eventually
+from conformance.process.interleaving import interleaved
 from conformance.results import Basis, Outcome
 from conformance.states.generations import generation, other_layout
 from conformance.states.shards import per_rank
@@ -54,8 +55,8 @@ def repeated_saves(backend: BackendDriver) -> None:
 def overlapping_saves(backend: BackendDriver) -> None:
     """Saves that overlap through separate writers do not mix.
 
-    A second save runs from start to end while the first is held in the middle of its write. On
-    two ranks, each save has its own process group.
+    A second save runs from start to end while the first is held at an item, and then just before
+    each of its first writes. On two ranks, each save has its own process group.
     """
 
     def overlap() -> None:
@@ -75,6 +76,22 @@ def overlapping_saves(backend: BackendDriver) -> None:
 
     overlap()
     backend.trial("one process")
+    if not backend.adapter.async_save:  # which may not use a thread
+
+        def save_another() -> None:
+            begin(backend, generation(3, items=2), at := backend.location()).must_succeed()
+            others.append(at)
+
+        others: list[Location] = []
+        with backend.case("Other saves ran just before this one's writes."):
+            with interleaved(
+                save_another, backend.by_profile(2, 6, 40, remote=3), _PATIENCE_SECONDS
+            ):
+                (first := begin(backend, generation(1, items=2), backend.location())).must_succeed()
+            first.must_hold_state_of_call()
+        for at in others:
+            with after("A save ran just before another's write."):
+                backend.must_load(generation(3, items=2), at)
     if backend.profile != "quick" and takes(backend.adapter, "async_save", "process_group"):
         with backend.case("On 2 ranks:"):
             backend.ranks(2, overlap)

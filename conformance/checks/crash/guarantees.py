@@ -5,8 +5,14 @@ from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_writes
 from conformance.faults.kills import kills
-from conformance.faults.power_loss import power_loss, power_loss_after_errors, power_loss_midway
+from conformance.faults.power_loss import (
+    power_loss,
+    power_loss_after_errors,
+    power_loss_in_place,
+    power_loss_midway,
+)
 from conformance.faults.saves import (
+    LargeSave,
     Reloaded,
     Save,
     SaveInNewFolder,
@@ -78,12 +84,16 @@ def survives_power_loss(backend: BackendDriver) -> None:
 
     On local disk, strace records the save, and file data and folder entries that were not
     fsynced are dropped. Each fsync also fails in turn, which loses its data as on Linux.
-    On S3, only the objects that the server has acknowledged are kept.
+    Saves of 65 MiB and of 1,010 items lose all of that at once. On S3, only the objects that the
+    server has acknowledged are kept.
     """
     saves = [*first_saves(backend), Save(backend, overwrite=True, may_refuse=True)]
     chosen = backend.by_profile(saves[:1], saves)
     sweep(chosen, power_loss, rule=is_new)
     sweep(saves[:1], power_loss, power_loss_after_errors, rule=is_new)
+    if backend.has(Feature.FOLDERS) and backend.profile != "quick":
+        large = [*large_saves(backend), LargeSave(backend, items=1010)]
+        sweep(large, power_loss_in_place, rule=is_new)
 
 
 @check(

@@ -116,10 +116,11 @@ class Checkpoints(World):
         self.change(route_and_way[0])
         self.save(route_and_way[1])
 
-    def overwrite(self, number_and_way: tuple[int, str]) -> None:
-        if at := self.pick(number_and_way[0]):
-            self.change("in place")
-            self.store(at, number_and_way[1])
+    def overwrite(self, number_route_and_way: tuple[int, str, str]) -> None:
+        number, route, way = number_route_and_way
+        if at := self.pick(number):
+            self.change(route)
+            self.store(at, way)
 
     def store(self, at: Location, way: str) -> None:
         over = at in self.holds
@@ -177,13 +178,13 @@ def any_history_loads(backend: BackendDriver) -> None:
 
     Two processes on different hosts save, overwrite, fail, load and delete, through new and reused
     objects. States grow, shrink, and change in place by every route. The first history is a long
-    run through one writer.
+    run through one writer, which ends by saving over one location while most tensors are frozen.
     """
     ways, routes, numbers = st.sampled_from(WAYS), st.sampled_from([*ROUTES]), st.integers(0, 5)
     actions: dict[str, st.SearchStrategy[Any]] = {
         "train_and_save": st.tuples(routes, ways),
         "save": ways,
-        "overwrite": st.tuples(numbers, ways),
+        "overwrite": st.tuples(numbers, routes, ways),
         "fail_and_retry": st.tuples(numbers, ways),
         "load": st.tuples(numbers, st.booleans()),
         "switch_process": st.none(),
@@ -191,10 +192,11 @@ def any_history_loads(backend: BackendDriver) -> None:
     }
     rounds = backend.by_profile(1, 3, 20, remote=2)
     run = [Action("train_and_save", (route, "same writer")) for route in [*ROUTES] * rounds]
-    turns = [Action("overwrite", (0, "same writer")), Action("switch_process", None)]
-    run += [*turns[:1] * 4 * rounds, *[*turns, Action("load", (0, True))] * 3]
+    frozen = [Action("overwrite", (0, "one tensor", "same writer")), Action("load", (0, False))]
+    turn = [Action("overwrite", (0, "in place", "same writer")), Action("switch_process", None)]
+    run += [*frozen * 6 * rounds, *[*turn, Action("load", (0, True))] * 3]
     kept = [Action("train_and_save", ("one tensor", way)) for way in WAYS[:2] * 2]
-    kept += [Action("overwrite", (3, WAYS[0])), *[Action("delete_oldest", None)] * 3]
+    kept += [Action("overwrite", (3, "in place", WAYS[0])), *[Action("delete_oldest", None)] * 3]
     histories = backend.by_profile(1, 4, 40, remote=1)
     explore(
         backend,

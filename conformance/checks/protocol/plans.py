@@ -19,6 +19,7 @@ from conformance.checks.examples import for_all
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.findings import after
+from conformance.process.interleaving import interleaved
 from conformance.results import Basis
 from conformance.states.generations import generation
 from conformance.states.shards import per_rank
@@ -141,7 +142,8 @@ class Pausing(dcp.DefaultLoadPlanner):
 def concurrent_loads(backend: BackendDriver) -> None:
     """Loads on several threads, each through a reader of its own, do not mix.
 
-    One is paused at an item, while another loads the same checkpoint or a different one.
+    One is paused at an item, while another loads the same checkpoint or a different one. Then it is
+    paused just after each of its first seeks, and reads into a buffer.
     """
     states = [generation(1), generation(2)]
     places = [backend.round_trip(state) for state in states]
@@ -155,3 +157,18 @@ def concurrent_loads(backend: BackendDriver) -> None:
                 backend.must_load(states[other], None, backend.reader(places[other]))
                 planner.go.set()
             first.result()
+
+    def load(number: int) -> None:
+        backend.must_load(states[number], None, backend.reader(places[number]))
+
+    def load_both() -> None:
+        load(0)
+        load(1)
+
+    most = backend.by_profile(2, 6, 40, remote=2)
+    with (
+        backend.case("Other loads ran in the middle of this one's reads."),
+        interleaved(load_both, most, _PATIENCE_SECONDS),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        pool.submit(load, 0).result()

@@ -168,6 +168,7 @@ def constant_data(backend: BackendDriver) -> None:
         recipe("torch.zeros(300_000)", "torch.zeros(5000, dtype=torch.int64)"),
         recipe("torch.ones(300_000)", "torch.full([5000], -1)", "torch.full([5000], nan)"),
         recipe(f"torch.cat([{hole}, {island}, {hole}, {island}, {hole}])"),
+        recipe("torch.cat([values([1 << 18], 0), torch.zeros(1 << 18)])"),  # whole blocks
     ]
     round_trips(backend, fixed)
 

@@ -14,7 +14,7 @@ from conformance.media.injector import Injector
 from conformance.media.local import audit
 from conformance.media.local.folder import Folder
 from conformance.media.local.observer import observe
-from conformance.media.local.tracing import trace
+from conformance.media.local.tracing import drop_unsynced, trace
 from conformance.media.operations import KILL, KILL_AFTER, Effect, Fault, Operation
 from conformance.media.snapshots import Recording
 from conformance.process.jobs import Job
@@ -78,6 +78,9 @@ class Local(Medium):
 
     def lose_power(self, job: Job, at: Location, action: Callable[[], object]) -> Recording:
         return trace(job, at, action)
+
+    def drop_unsynced(self, job: Job, at: Location, action: Callable[[], object]) -> list[str]:
+        return drop_unsynced(job, at, action)
 
     def end_check(self, at: Location) -> str:
         self.injector.arm(None, "", ())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import time_ns
 
-from conformance.media.local.disk import Disk, Node
+from conformance.media.local.disk import Content, Disk, Node
 from conformance.media.local.syscalls import Call
 from conformance.media.snapshots import Snapshot, Step, tears
 
@@ -117,18 +117,27 @@ class Replay:
 
     def _store(self, call: Call, position: int, data: bytes, offset: int) -> None:
         path, node, file = self._file(call, position)
-        if node is None or not data:
+        if node is None or not call.result:
             return
         if file.append or offset < 0:
-            offset = len(node.now) if file.append else file.offset
-            file.offset = offset + len(data)
-        old, more = node.now.ljust(offset, b"\0"), f", {len(data)} bytes at {offset}"
+            offset = self._size(node) if file.append else file.offset
+            file.offset = offset + call.result
+        self._fill(path, node, data, offset, call.result)
+        if file.synchronous or "SYNC" in call.argument(-1):
+            node.sync()
+
+    def _size(self, node: Node) -> int:
+        return len(node.now)
+
+    def _set_size(self, node: Node, size: int) -> None:
+        node.now = node.now[:size].ljust(size, b"\0")
+
+    def _fill(self, path: str, node: Node, data: bytes, offset: int, length: int) -> None:
+        old, more = node.now.ljust(offset, b"\0"), f", {length} bytes at {offset}"
         for cut in (*tears(offset, len(data)), len(data)):
             node.now = old[:offset] + data[:cut] + old[offset + cut :]
             torn, node.time = cut < len(data), time_ns()
             self._step("write", path, more=more + f", torn after {cut}" * torn, torn=torn)
-        if file.synchronous or "SYNC" in call.argument(-1):
-            node.sync()
 
     def resize(self, call: Call) -> None:
         path = call.paths(self._cwd)[0] if call.name == "truncate" else self._file(call)[0]
@@ -136,8 +145,8 @@ class Replay:
         if node is None or "KEEP_SIZE" in call.text:
             return
         if call.name == "fallocate":
-            size = max(len(node.now), size + int(call.argument(-2)))
-        node.now = node.now[:size].ljust(size, b"\0")
+            size = max(self._size(node), size + int(call.argument(-2)))
+        self._set_size(node, size)
         self._step("resize", path, more=f" to {size} bytes")
 
     def make_folder(self, call: Call) -> None:
@@ -173,6 +182,26 @@ class Replay:
         for disk in self._trees.values():
             disk.sync()
         self._step("sync")
+
+
+class Outline(Replay):
+    """For a save too large to copy: it keeps no states, and a file holds only its size, as text."""
+
+    def _step(self, verb: str, *paths: str, more: str = "", torn: bool = False) -> None:
+        pass
+
+    def _size(self, node: Node) -> int:
+        return int(node.now or 0)
+
+    def _set_size(self, node: Node, size: int) -> None:
+        node.now = b"%d" % size
+
+    def _fill(self, path: str, node: Node, data: bytes, offset: int, length: int) -> None:
+        self._set_size(node, max(self._size(node), offset + length))
+
+    def sizes(self, content: Content) -> dict[str, int]:
+        found = self.disk.walk(content)
+        return {name: int(content(node) or 0) for name, node in found if node.kind == "file"}
 
 
 def _offset(argument: str) -> int:

@@ -6,27 +6,79 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import psutil
 
+from conformance import scratch
 from conformance.adapter import Location
 from conformance.findings import NotRun
 from conformance.media.local import syscalls
 from conformance.media.local.folder import Folder
-from conformance.media.local.replay import HANDLERS, Replay
+from conformance.media.local.replay import HANDLERS, Outline, Replay
 from conformance.media.snapshots import Recording
 from conformance.process import linux
 from conformance.process.jobs import Job
 
+M = TypeVar("M", bound=Replay)
+
+_UNSEEN = (
+    "Replaying the save's system calls does not give the files that it left. strace cannot see"
+    " writes through mmap, io_uring or a server."
+)
 _ATTACH_SECONDS = 20
 _LONGEST_WRITE = 1 << 26
 
 
 def trace(job: Job, at: Location, action: Callable[[], object]) -> Recording:
     """Raises NotRun if strace cannot run here, or if the replay is not to be trusted."""
+    folder, returned = Folder(at.uri), job.gate("returned")
+    found, earlier = None, []
+    with _traced(job, folder, action, Replay, _LONGEST_WRITE) as (replay, calls):
+        for call in calls:
+            if not found and "sync" in call.name and replay.steps:
+                when = f"after {replay.steps[-1].operation}, and"
+                earlier += [(f"{when} {s}", left) for s, left in replay.disk.after_power_loss()]
+            replay.apply(call)
+            if not found and "mkdir" in call.name and returned.path in call.paths("/"):
+                found = len(replay.steps), list(replay.disk.after_power_loss())
+    if found is None or replay.disk.snapshot() != folder.snapshot():
+        raise NotRun(_UNSEEN)
+    return Recording("strace", replay.steps, *found, earlier)
+
+
+def drop_unsynced(job: Job, at: Location, action: Callable[[], object]) -> list[str]:
+    """Act in an empty folder, and then cut each file back to the size that was fsynced.
+
+    Returns the files that were cut or removed.
+    """
+    folder = Folder(at.uri)
+    with _traced(job, folder, action, Outline, 0) as (outline, calls):
+        for call in calls:
+            outline.apply(call)
+    now, synced = outline.sizes(lambda node: node.now), outline.sizes(lambda node: node.synced)
+    if now != folder.sizes():
+        raise NotRun(_UNSEEN)
+    if synced.keys() - now.keys():  # a reader may recover from a former name, which is gone
+        synced = now | synced
+    lost = [name for name in now if synced.get(name, -1) < now[name]]
+    for name in lost:
+        if name in synced:
+            os.chmod(path := os.path.join(folder.path, name), 0o600)
+            os.truncate(path, synced[name])
+        else:
+            scratch.remove(os.path.join(folder.path, name))
+    return lost
+
+
+@contextmanager
+def _traced(
+    job: Job, folder: Folder, action: Callable[[], object], model: type[M], longest_write: int
+) -> Iterator[tuple[M, Iterator[syscalls.Call]]]:
+    """The folder as it was before the action, and the calls that are to be applied to it."""
     if not shutil.which("strace"):
         raise NotRun("This needs Linux and strace. Install strace, and run again.")
-    folder, returned, log = Folder(at.uri), job.gate("returned"), f"{job.private}-trace"
+    returned, log = job.gate("returned"), f"{job.private}-trace"
 
     def prepare() -> tuple[str, str]:
         linux.allow_tracing()
@@ -36,35 +88,22 @@ def trace(job: Job, at: Location, action: Callable[[], object]) -> Recording:
         action()
         returned.open()
 
-    replay = Replay(folder.path, folder.snapshot(), *job.do(prepare))
+    replay = model(folder.path, folder.snapshot(), *job.do(prepare))
     children = [child.pid for pid in job.pids for child in psutil.Process(pid).children()]
-    with _strace([*job.pids, *children], log):
+    with _strace([*job.pids, *children], log, longest_write):
         job.on_each(traced)
         job.close()
-    found, earlier = None, []
     try:
         with open(log, errors="replace") as lines:
-            for call in syscalls.parse(lines):
-                if not found and "sync" in call.name and replay.steps:
-                    when = f"after {replay.steps[-1].operation}, and"
-                    earlier += [(f"{when} {s}", left) for s, left in replay.disk.after_power_loss()]
-                replay.apply(call)
-                if not found and "mkdir" in call.name and returned.path in call.paths("/"):
-                    found = len(replay.steps), list(replay.disk.after_power_loss())
+            yield replay, syscalls.parse(lines)
     except (LookupError, ValueError) as error:
         raise NotRun(f"The save's system calls cannot be replayed: {error}.") from None
-    if found is None or replay.disk.snapshot() != folder.snapshot():
-        raise NotRun(
-            "Replaying the save's system calls does not give the files that it left. strace cannot"
-            " see writes through mmap, io_uring or a server."
-        )
-    return Recording("strace", replay.steps, *found, earlier)
 
 
 @contextmanager
-def _strace(pids: Sequence[int], log: str) -> Iterator[None]:
+def _strace(pids: Sequence[int], log: str, longest_write: int) -> Iterator[None]:
     calls = ",".join(f"?{name}" for name in HANDLERS)  # ? allows for calls that this CPU lacks
-    command = ["strace", "-f", "-y", "-xx", f"-s{_LONGEST_WRITE}", f"-etrace={calls}"]
+    command = ["strace", "-f", "-y", "-xx", f"-s{longest_write}", f"-etrace={calls}"]
     command += ["-esignal=none", f"-o{log}", *(f"-p{pid}" for pid in pids)]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, env={**os.environ, "LC_ALL": "C"}

@@ -1,0 +1,57 @@
+"""Run one action in the middle of another's I/O, where Python would switch threads."""
+
+import io
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+# The moments at which a buffer holds data, or a file a position, that is about to be used.
+_MOMENTS = {
+    "c_call": {"write", "writev", "pwrite", "pwritev", "send", "sendall", "tofile"},
+    "c_return": {"seek", "lseek", "readinto", "readv", "preadv", "recv_into"},
+}
+
+
+def _is_moment(frame: FrameType, event: str, called: Any) -> bool:
+    return (
+        event in _MOMENTS
+        and called.__name__ in _MOMENTS[event]
+        and not isinstance(getattr(called, "__self__", None), io.BytesIO)
+        and frame.f_globals.get("__name__") != "multiprocessing.connection"  # the suite's messages
+    )
+
+
+@contextmanager
+def interleaved(other: Callable[[], object], most: int, patience: float) -> Iterator[None]:
+    """Threads that start inside wait for a run of `other`, at the first `most` such moments.
+
+    If a run takes longer than `patience`, as behind a lock, it is the last. Errors are raised.
+    """
+    runs: list[Future[object]] = []
+    turn, over = threading.Lock(), threading.Event()
+
+    def watch(frame: FrameType, event: str, called: Any) -> None:
+        if over.is_set():
+            sys.setprofile(None)
+        elif _is_moment(frame, event, called) and turn.acquire(False):
+            if len(runs) < most and not over.is_set():
+                runs.append(pool.submit(other))
+            if wait(runs, patience).not_done or len(runs) == most:
+                over.set()
+            turn.release()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # its thread starts unwatched
+        threading.setprofile(watch)
+        try:
+            yield
+        finally:
+            threading.setprofile(None)
+            with turn:
+                over.set()
+    for run in runs:
+        run.result()

@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -128,7 +127,7 @@ def _begin(
     if spawns:
         prepare_standby()  # forked now, so that it has what was set up, and no thread of gloo's
     if world:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         channel.doing("joining the other ranks", slack=max(1, 30 / timeout))
         patient = timedelta(hours=1)  # the worker's own deadline gives the better report
         store = dist.FileStore(rendezvous, world)

@@ -124,7 +124,7 @@ class ReadsOneBatch(ReferenceReader):
         return super().read_data(Proxy(plan, items=items[:1000]), planner)
 
 
-@breaks("roundtrip.sizes", "wrong-data", r"differs first at \[\d{7}\].*loaded as 0")
+@breaks("roundtrip.sizes", "wrong-data", r"differs first at \[\d{7,}\].*loaded as 0")
 class LosesLastChunk(Altering):
     def alter(self, tensor):
         kept = tensor.clone()

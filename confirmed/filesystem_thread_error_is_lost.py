@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 TARGETS = ["filesystem-threads"]
 CHECKS = [
+    "async.failure-reaches-future",
     "crash.failed-write-is-reported",
     "crash.large-saves-are-safe",
     "protocol.any-history-loads",

@@ -78,6 +78,9 @@ def root_cause(error: BaseException, stack: Any = ()) -> tuple[BaseException, An
     failures = getattr(error, "failures", None)
     if isinstance(failures, dict) and failures:
         return root_cause(*failures[min(failures)])
+    # If a stream's write raises, torch.save raises again as it closes, with only a position.
+    if error.__context__ and "unexpected pos" in str(error):
+        return error.__context__, ()
     return error, stack
 
 

@@ -42,6 +42,12 @@ def test_what_torch_hides_behind_missing_metadata_is_told(run_checks):
     assert "torch" not in result.traceback
 
 
+def test_what_a_stream_raises_inside_torch_save_is_told(run_checks):
+    (result,) = run_checks("tests.commands.small_buffer:backend", "roundtrip.sizes").values()
+    assert "BufferError: more than one part" in result.message
+    assert 'small_buffer.py", line' in result.traceback
+
+
 def test_a_hang_names_the_line_that_waits(run_checks, tmp_path):
     line = acme(tmp_path, "self.label.upper()", "os.read(os.pipe()[0], 1)")
     (tmp_path / "adapter.py").write_text(

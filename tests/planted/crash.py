@@ -253,7 +253,16 @@ class SyncsBeforeFlushing(WithStore, ReferenceWriter):
 
 
 class Forking(WithStore, ReferenceWriter):
-    """`in_child(context, work)` has a child process write each data file."""
+    """`in_child(work)` has a child process write each data file."""
+
+    def fork(self, work):
+        if pid := os.fork():
+            return pid
+        try:
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
 
     def replace(self, store):
         def write(name, data):
@@ -263,8 +272,7 @@ class Forking(WithStore, ReferenceWriter):
         @contextlib.contextmanager
         def create(name):
             yield (buffer := io.BytesIO())
-            context = multiprocessing.get_context("fork")
-            self.in_child(context, lambda: write(name, buffer.getvalue()))
+            self.in_child(lambda: write(name, buffer.getvalue()))
 
         return {"create": create}
 
@@ -273,25 +281,23 @@ class Forking(WithStore, ReferenceWriter):
 class TakesAKilledChildForDone(Forking):
     """A child that a signal ends has an exit code below zero."""
 
-    def in_child(self, context, work):
-        (child := context.Process(target=work)).start()
-        child.join()
-        if child.exitcode > 0:
+    def in_child(self, work):
+        if os.waitstatus_to_exitcode(os.waitpid(self.fork(work), 0)[1]) > 0:
             raise OSError("A file could not be written.")
 
 
 @breaks("crash.large-saves-are-safe", "hang", "Killed when a file reached", timeout=3)
 class WaitsForAKilledChild(Forking):
-    def in_child(self, context, work):
+    def in_child(self, work):
         def answer():
             try:
                 answers.put(work())
             except OSError as error:
                 answers.put(error)
 
-        answers = context.SimpleQueue()
-        (child := context.Process(target=answer)).start()
+        answers = multiprocessing.get_context("fork").SimpleQueue()
+        child = self.fork(answer)
         error = answers.get()
-        child.join()
+        os.waitpid(child, 0)
         if error:
             raise error

@@ -312,6 +312,7 @@ class NamesFilesWithTheTrainersGenerator(Writer):
 @breaks("distributed.other-world-size", "unloadable", "Saved on 11 ranks")
 class FindsARanksFolderByItsPlace(Writer):
     def store(self, shard, payloads):
+        os.makedirs(Path(self.path, f"rank{shard.rank}"), exist_ok=True)
         for number, data in enumerate(payloads):
             self.put(Path(self.path, f"rank{shard.rank}", str(number)), data)
             yield (shard.rank, str(number)), data
@@ -454,7 +455,8 @@ class SyncsOnlyItsLastSegment(Syncing):
                 file.write(data)
             yield (segment, size), data
             size += len(data)
-        self.sync(Path(self.path, segment))
+        if size:
+            self.sync(Path(self.path, segment))
 
     class reader(FilesReader):
         def fetch(self, blob):
@@ -462,12 +464,19 @@ class SyncsOnlyItsLastSegment(Syncing):
             return Path(self.path, segment).read_bytes()[start : start + blob.size]
 
 
+def raw(value):
+    if isinstance(value, io.BytesIO):
+        return value.getvalue()
+    dense = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+    return dense.view(-1).view(torch.uint8).numpy().tobytes()
+
+
 @breaks("protocol.any-history-loads", "unloadable", "one tensor.*FileNotFoundError")
 class PrunesUnchangedItemsByAge(Writer):
     """An overwrite stores only what has changed."""
 
     def encode(self, value):
-        key = (value.shape, value.numpy().tobytes())
+        key = (getattr(value, "dtype", None), getattr(value, "shape", None), raw(value))
         return vars(self).setdefault("encoded", {}).setdefault(key, super().encode(value))
 
     def store(self, shard, payloads):
@@ -494,7 +503,7 @@ class SeeksOverBlocksOfZeros(Writer):
     """It stores raw bytes, and does not extend a file that ends in a hole."""
 
     def encode(self, value):
-        return value.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        return raw(value)
 
     def put(self, path, data, size=64 << 10):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -504,9 +513,12 @@ class SeeksOverBlocksOfZeros(Writer):
 
     class reader(FilesReader):
         def deliver(self, item, data, planner):
-            target = planner.resolve_tensor(item)
-            target.copy_(torch.frombuffer(bytearray(data), dtype=target.dtype).view(target.shape))
-            planner.commit_tensor(item, target)
+            if item.type.name == "BYTE_IO":
+                return super().deliver(item, data, planner)
+            target = planner.resolve_tensor(item).detach()
+            if data:
+                target.copy_(torch.frombuffer(bytearray(data), dtype=target.dtype).view_as(target))
+            return planner.commit_tensor(item, target)
 
 
 @breaks("async.overlapping-saves", "unloadable", "just before this one's writes")

@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from conformance.states.tensors import bits
 from tests.correct.drafts import FilesReader, FilesWriter
 from tests.planted import breaks
 from tests.planted.parts import Proxy, done
@@ -465,10 +466,7 @@ class SyncsOnlyItsLastSegment(Syncing):
 
 
 def raw(value):
-    if isinstance(value, io.BytesIO):
-        return value.getvalue()
-    dense = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
-    return dense.view(-1).view(torch.uint8).numpy().tobytes()
+    return value.getvalue() if isinstance(value, io.BytesIO) else bits(value).numpy().tobytes()
 
 
 @breaks("protocol.any-history-loads", "unloadable", "one tensor.*FileNotFoundError")

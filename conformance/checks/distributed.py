@@ -1,5 +1,7 @@
 """Saves and loads on several gloo processes."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 
@@ -12,14 +14,13 @@ from conformance.faults.scenario import never_fired
 from conformance.findings import NotRun, after, describe, require
 from conformance.media import Feature
 from conformance.media.operations import INJECTED, PAUSE, Effect, Fault, aims
-from conformance.process.gates import eventually
+from conformance.process.gates import Gate, eventually
 from conformance.results import Basis, Outcome
 from conformance.states.comparison import poisoned
 from conformance.states.generations import State, generation
 from conformance.states.shards import mesh, shard, sharded
 from conformance.states.tensors import noise, values
 
-_PAUSE_SECONDS = 2
 _MOST_PEERS = 64  # in a larger world, each rank loads from an even sample of the others
 _BY_CHUNK = "Items are stored by key alone. Shards of one key differ in `index.offset`."
 
@@ -308,23 +309,30 @@ def uncoordinated_saves_overlap(backend: BackendDriver) -> None:
     """With `use_collectives=False`, a rank may save in the middle of another's commit."""
     injector = backend.medium.injector
 
-    def save(at: Location, pause: Fault | None) -> None:
+    def save(at: Location, pause: Fault | None, finished: Gate) -> None:
+        """Rank 1 begins once rank 0 is paused or done, so that the two never race."""
+
         def follow(step: str) -> None:
-            if pause and dist.get_rank() == 1 and step == "before write_data":
-                eventually(injector.fired, _PAUSE_SECONDS)
-            if pause and dist.get_rank() == 1 and step == "after finish":
-                injector.lift()
+            match dist.get_rank(), step:
+                case 0, "after finish":
+                    finished.open()
+                case 1, "before set_up_storage_writer":
+                    eventually(lambda: injector.fired() or finished.is_open(), backend.timeout / 2)
+                case 1, "after finish":
+                    injector.lift()
 
         state = generation(2 * dist.get_rank() + 1)
-        backend.save(state, None, stepped(backend.writer(at), follow), use_collectives=False)
+        try:
+            backend.save(state, None, stepped(backend.writer(at), follow), use_collectives=False)
+        finally:
+            finished.open()
         backend.must_load(state, at)
 
     def play(pause: Fault | None) -> None:
         folder = backend.folder()
+        act = partial(save, folder / "checkpoint", pause, backend.gate())
         with backend.start(2, watched=True) as job:
-            ended = backend.inject(
-                pause, job, folder, lambda: save(folder / "checkpoint", pause), patient=False
-            )
+            ended = backend.inject(pause, job, folder, act, patient=False)
         if ended.violation:
             raise ended.violation
         require(not ended.error, ended.error, Outcome.REFUSED)

@@ -45,9 +45,14 @@ class _Handler(RequestHandler):  # type: ignore[misc]
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _answer
 
 
+class _Server(ThreadingHTTPServer):
+    def handle_error(self, request: object, client_address: object) -> None:
+        """Connections break here by design."""
+
+
 @contextmanager
 def emulator() -> Iterator[tuple[str, int]]:
     create_bucket(BUCKET, storage := _Memory(use_memory_fs=True))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, storage)) as server:
+    with _Server(("127.0.0.1", 0), partial(_Handler, storage)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield "127.0.0.1", server.server_port

@@ -22,12 +22,14 @@ RESET, OUTAGE, LOST = "reset", "outage", "lost-response"
 CUT_REQUEST, CUT_RESPONSE = "cut-request", "truncated"
 OUTAGE_RESETS = 20  # more than clients retry, and yet an end for one that never gives up
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16  # for a larger buffer, each recv() would map and unmap memory
 _CONNECT_SECONDS = 10
 _ANSWER_SECONDS = 2  # for so long a request counts as under way, since some get no answer
 _REQUEST_GAP, _RESPONSE_GAP = 0.002, 0.05  # so much silence ends a message
 # A command's name, as text protocols have it. Nothing else of a request may reach a report.
 _COMMAND = re.compile(rb"(?:[*$]\d+\r\n){0,2}([A-Z]{3,12}|[a-z]{3,7})[ \r]")
+# HTTP's requests without a body, which say where they end.
+_WHOLE = re.compile(rb"(?:GET|HEAD|DELETE) \S+ HTTP/1\.1\r\n(?:[^\r]+\r\n)*\r\n")
 
 
 @dataclass
@@ -90,7 +92,7 @@ class Relay(ThreadingTCPServer):
 
     def progress(self) -> int:
         """Requests are too small to count: a client that polls for ever is hung."""
-        return self.relayed // _CHUNK
+        return self.relayed >> 20
 
     def end_check(self) -> tuple[bool, str]:
         """Whether the check made a request, and why the server itself failed, if it did."""
@@ -137,8 +139,8 @@ class _Connection(BaseRequestHandler):
                 self.upstream.sendall(data)
                 continue
             with injector.request():
-                if injector.armed:  # else a quick answer could split a request in two
-                    data += _rest(self.request, _REQUEST_GAP)
+                if injector.armed and not _WHOLE.fullmatch(data):
+                    data += _rest(self.request, _REQUEST_GAP)  # or a quick answer could split it
                 self.exchange = exchange = injector.begin(data)
                 if exchange.action == KILL:
                     injector.kill()

@@ -9,7 +9,7 @@ import pytest
 
 from tests.conftest import CHECKOUT
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.slow
 
 
 def call(*words, cwd=None):

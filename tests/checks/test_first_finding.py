@@ -41,7 +41,6 @@ def first_failure(runner, before):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parametrize("fault", faults(), ids=lambda f: f"{f.check}-{class_of(f)}")
 def test_it_is_the_faults_own_check_or_a_simpler_one_with_the_same_cause(open_runner, fault):
     check = catalogue()[fault.check]

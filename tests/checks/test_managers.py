@@ -182,13 +182,7 @@ def test_the_reference_manager_resumes_on_a_correct_backend(run_checks, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "target",
-    [
-        f"{__name__}:latest_of_three",
-        *(pytest.param(each, marks=pytest.mark.long) for each in OTHER_DESIGNS),
-    ],
-)
+@pytest.mark.parametrize("target", [f"{__name__}:latest_of_three", *OTHER_DESIGNS])
 def test_a_correct_manager_of_another_design_raises_no_alarm(run_checks, target):
     results = run_checks(target, "manager", profile="quick")
     assert [r.message for r in results.values() if r.status != "pass" and not r.guarantee] == []
@@ -199,7 +193,7 @@ def test_a_correct_manager_of_another_design_raises_no_alarm(run_checks, target)
     "target",
     [
         "reference-manager",
-        pytest.param("reference-manager-native", marks=[needs_native, pytest.mark.long]),
+        pytest.param("reference-manager-native", marks=needs_native),
     ],
 )
 def test_the_reference_managers_pass_every_check(run_checks, target):
@@ -209,7 +203,6 @@ def test_the_reference_managers_pass_every_check(run_checks, target):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_kills_reach_a_child_process_and_leave_no_semaphore(run_checks):
     before = set(Path("/dev/shm").glob("sem.mp-*-*"))
     (result,) = run_checks(
@@ -221,7 +214,6 @@ def test_kills_reach_a_child_process_and_leave_no_semaphore(run_checks):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_reference_manager_passes_on_s3(run_checks):
     only = ("manager.crashed-*", "manager.failed-*", "manager.close-*", "manager.listings-*")
     results = run_checks("reference-manager-s3", *only, "manager.foreign-*", profile="quick")
@@ -274,18 +266,8 @@ def test_a_missing_torchtitan_names_a_requirements_file_that_exists(run_checks):
     ("target", "check", "says"),
     [
         ("accelerate", "manager.crashed-save-is-never-chosen", "A resume raised"),
-        pytest.param(
-            "transformers",
-            "manager.crashed-save-is-never-chosen",
-            "A resume",
-            marks=pytest.mark.long,
-        ),
-        pytest.param(
-            "lightning",
-            "manager.failed-save-is-reported",
-            "got E(ACCES|PERM)",
-            marks=pytest.mark.long,
-        ),
+        ("transformers", "manager.crashed-save-is-never-chosen", "A resume"),
+        ("lightning", "manager.failed-save-is-reported", "got E(ACCES|PERM)"),
     ],
 )
 def test_a_fault_of_a_released_trainer_is_found(run_checks, target, check, says):

@@ -45,7 +45,6 @@ def test_torchs_own_classes_are_conformant_without_crash_guarantees(report_of):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_reference_holds_every_guarantee(report_of):
     held = {name for name, held in report_of("reference")["guarantees"].items() if held}
     assert held >= {"atomic-overwrite", "detects-corruption", "bounded-memory"}
@@ -53,7 +52,6 @@ def test_the_reference_holds_every_guarantee(report_of):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_reference_holds_every_guarantee_on_moto(report_of):
     """The default profile runs in the container; see tests/media/test_s3.py."""
     guarantees = report_of("reference-s3", "--profile", "quick")["guarantees"]
@@ -62,16 +60,7 @@ def test_the_reference_holds_every_guarantee_on_moto(report_of):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        "sqlite",
-        *(
-            pytest.param(n, marks=pytest.mark.long)
-            for n in ("native", "pooled", "mapped", "objects", "drafts")
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", ["sqlite", "native", "pooled", "mapped", "objects", "drafts"])
 def test_a_correct_backend_of_another_design_raises_no_alarm(report_of, name):
     profile = "quick" if name == "objects" else "default"  # one request an item takes minutes
     assert report_of(f"tests.correct.{name}:backend", "--profile", profile)["checks"]

@@ -82,7 +82,6 @@ def test_what_the_interface_leaves_open_raises_no_alarm(run_checks):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_local_storage_passes_the_rest(run_checks):
     results = run_checks("native-local", "storage", profile="quick")
     assert not_passed(results).keys() <= {"storage.writes-any-size"}

@@ -26,7 +26,7 @@ def on_two_hosts(storage, folder):
 
 @pytest.mark.slow
 @two_hosts
-@pytest.mark.parametrize("storage", ["shared", pytest.param("minio", marks=pytest.mark.long)])
+@pytest.mark.parametrize("storage", ["shared", "minio"])
 def test_shared_storage_passes_and_is_measured(storage, tmp_path):
     status, report = on_two_hosts(storage, tmp_path)
     assert {check["status"] for check in report["checks"]} == {"pass"}, report
@@ -37,7 +37,6 @@ def test_shared_storage_passes_and_is_measured(storage, tmp_path):
 
 @pytest.mark.slow
 @two_hosts
-@pytest.mark.long
 def test_a_path_that_is_private_to_each_host_fails_and_says_so(tmp_path):
     status, report = on_two_hosts("private", tmp_path)
     assert (status, report["verdict"]) == (1, "failing")

@@ -57,9 +57,7 @@ def contents(store):
 
 @pytest.mark.slow
 @needs_minio
-@pytest.mark.parametrize(
-    "target", ["reference-s3", pytest.param("s3torchconnector", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("target", ["reference-s3", "s3torchconnector"])
 def test_the_users_own_store_is_left_as_it_was_and_its_keys_stay_out(cli, tmp_path, store, target):
     if target != "reference-s3":
         pytest.importorskip(target)
@@ -84,7 +82,6 @@ def test_the_users_own_store_is_left_as_it_was_and_its_keys_stay_out(cli, tmp_pa
 
 @pytest.mark.slow
 @needs_minio
-@pytest.mark.long
 def test_wrong_keys_or_a_wrong_bucket_are_named(cli, store):
     ran = cli("run", "reference-s3", "--s3-server", f"{store.url}/elsewhere", env=KEYS)
     assert (ran.returncode, "NoSuchBucket" in ran.stdout) == (2, True)
@@ -120,7 +117,6 @@ def test_the_proxy_lets_nothing_be_written_outside_the_runs_prefix(store, tmp_pa
 
 @pytest.mark.slow
 @needs_minio
-@pytest.mark.long
 def test_minio_is_started_and_probed(cli, tmp_path):
     ran = cli("run", "reference-s3", "--s3-server", "minio", *SOME, "--json", "out.json")
     environment, seen = statuses(tmp_path)

@@ -190,7 +190,6 @@ def test_a_push_that_is_refused_once_is_tried_again(origin):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_example_workflow_leads_to_a_green_badge(origin):
     (step,) = yaml.safe_load(WORKFLOW.read_text())["jobs"]["conformance"]["steps"]
     job, summary = Job(origin.parent, **step["with"]), origin.parent / "job.md"

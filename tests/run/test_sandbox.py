@@ -49,7 +49,7 @@ def can_mount():
 
 @pytest.mark.skipif(not can_mount(), reason="a private /tmp needs unshare")
 @pytest.mark.slow
-@pytest.mark.parametrize("medium", ["local", pytest.param("s3", marks=pytest.mark.long)])
+@pytest.mark.parametrize("medium", ["local", "s3"])
 def test_a_whole_run_of_a_sloppy_backend_harms_nothing(cli, tmp_path, medium):
     world = tmp_path / "world"
     canaries = ["project/b/data", "project/notes.txt", "project/conf/schema", "home/.cache/acme"]

@@ -76,6 +76,20 @@ def test_the_limits_of_aws_hold_on_moto(host, tmp_path_factory, code):
             refused(s3, where)
 
 
+@pytest.mark.parametrize(
+    ("name", "check_value"),
+    [("CRC32", "cbf43926"), ("CRC32C", "e3069283"), ("CRC64NVME", "ae8b14860a799888")],
+)
+def test_each_crc_of_aws_is_verified(host, tmp_path_factory, name, check_value):
+    moto = host.server("s3")
+    put = {"Bucket": moto.bucket, "Key": f"limits/{name}"}
+    put[f"Checksum{name}"] = base64.b64encode(bytes.fromhex(check_value)).decode()
+    with proxied(moto, tmp_path_factory.mktemp("s")) as s3:
+        s3.put_object(**put, Body=b"123456789")
+        with pytest.raises(ClientError, match=r"\(BadDigest\).*AWS does not allow"):
+            s3.put_object(**put, Body=b"123456780")
+
+
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     with users_store(tmp_path_factory.mktemp("minio")) as endpoint:

@@ -4,10 +4,9 @@ import base64
 import hashlib
 import io
 import re
-import zlib
 from collections.abc import Callable, Mapping
 
-import google_crc32c
+import anycrc
 
 from conformance.media.s3.requests import Request
 from conformance.media.s3.upstream import Message, read_chunks
@@ -17,10 +16,16 @@ _SMALLEST_PART, _LARGEST_PART = 5 << 20, 5 << 30
 _USER = "x-amz-meta-"
 
 
+def _crc(name: str, size: int) -> Callable[[bytes], bytes]:
+    model = anycrc.Model(name)
+    return lambda data: int(model.calc(data)).to_bytes(size, "big")
+
+
 _DIGESTS: dict[str, Callable[[bytes], bytes]] = {
     "content-md5": lambda data: hashlib.md5(data, usedforsecurity=False).digest(),
-    "x-amz-checksum-crc32": lambda data: zlib.crc32(data).to_bytes(4, "big"),
-    "x-amz-checksum-crc32c": lambda data: google_crc32c.value(data).to_bytes(4, "big"),
+    "x-amz-checksum-crc32": _crc("CRC32", 4),
+    "x-amz-checksum-crc32c": _crc("CRC32C", 4),
+    "x-amz-checksum-crc64nvme": _crc("CRC64-NVME", 8),
     "x-amz-checksum-sha1": lambda data: hashlib.sha1(data, usedforsecurity=False).digest(),
     "x-amz-checksum-sha256": lambda data: hashlib.sha256(data).digest(),
 }

@@ -262,6 +262,11 @@ class LargeSave(Save):
         small = clean_run(Save(self.driver, overwrite=self.overwrite))
         return Counter((each.verb, each.background) for each in small.operations)
 
+    def verify(self, clean: CleanRun) -> None:
+        """`roundtrip.many-items` loads such a save, which can take ten requests for each item."""
+        if not self.items:
+            super().verify(clean)
+
     def choose(self, clean: CleanRun, faults: list[Fault]) -> list[Fault]:
         def is_wanted(fault: Fault) -> bool:
             if fault.size is not None:

@@ -1,8 +1,8 @@
 """Divide the CPU time of whole runs into parts. Arguments pick rows of `runs`.
 
 Each part is in units, as if it were spread evenly over the cores. All but the suite's own is the
-floor: what the same saves, loads and processes would take if the suite cost nothing and never
-waited.
+floor: what the same states, saves, loads and processes would take if the rest of the suite cost
+nothing and never waited.
 """
 
 import os
@@ -25,7 +25,7 @@ from benchmarks.measure import run, unit
 from benchmarks.runs import KILLS, ROWS
 from conformance.process import linux
 
-PARTS = ("target", "server", "imports", "forks", "suite")
+PARTS = ("target", "server", "imports", "forks", "states", "suite")
 
 
 class Samples:

@@ -12,6 +12,7 @@ _SECONDS = 0.004
 _SUITE = os.environ["DCP_FLOOR_SUITE"]
 _PASSES_ON = (f"{_SUITE}targets/", f"{_SUITE}drivers/hooks.py")
 _TARGETS = ("/torch/distributed/", "/reference_impl/", "/concurrent/futures/", _PASSES_ON[0])
+_STATES = (f"{_SUITE}states/", f"{_SUITE}checks/examples.py")
 _line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
 _line.connect(os.environ["DCP_FLOOR_SOCKET"])
 _line.setblocking(False)
@@ -28,6 +29,7 @@ def _part(frame: FrameType | None) -> str:
         if function == "_find_and_load" and not part:
             called = "imports"
         elif file.startswith(_SUITE) and not file.startswith(_PASSES_ON):
+            called = "states" if called == "suite" and file.startswith(_STATES) else called
             part = part or (
                 "forks" if function == "fork" else "imports" if function == "<module>" else called
             )

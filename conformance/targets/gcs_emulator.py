@@ -27,6 +27,7 @@ class _Handler(RequestHandler):  # type: ignore[misc]
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     wbufsize = 1 << 16  # so that a response is sent in one piece
+    send_response = RequestHandler.send_response_only  # with no log line and no date
 
     def _answer(self) -> None:
         """A request that broke off has no effect, and `moveTo` is one step."""

@@ -57,6 +57,9 @@ class Exchanges(Injector):
             each.over.wait(each.began + _ANSWER_SECONDS - time.monotonic())
         self.armed = False
 
+    def is_watching(self) -> bool:
+        return self.armed or self._holding is not None
+
     def begin(self, request: bytes) -> _Exchange:
         command = _COMMAND.match(request)
         verb = f"{command[1].decode()} request" if command else "request"
@@ -136,6 +139,7 @@ class _Connection(BaseRequestHandler):
             self.server.relayed += len(data)
             if not self.exchange.answered:
                 self.exchange.size += len(data)
+            if not (self.exchange.answered and injector.is_watching()):
                 self.upstream.sendall(data)
                 continue
             with injector.request():

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from conformance import Location, UsageError
+from conformance.media.service import relay
 from conformance.settings import Settings
 from tests.conftest import CHECKOUT
 from tests.correct import rpc
@@ -37,6 +38,19 @@ def test_without_a_filesystem_the_report_says_what_stays_and_what_was_not_tried(
     report = json.loads((tmp_path / "out.json").read_text())
     assert f"still there, under {report['environment']['prefix']}/" in ran.stdout
     assert {"crash.missing-data-is-noticed", "crash.survives-power-loss"} <= {*report["left_out"]}
+
+
+@pytest.mark.parametrize(
+    ("sent", "whole"),
+    [
+        (b"GET /a HTTP/1.1\r\nHost: h\r\n\r\n", True),
+        (b"GET /a HTTP/1.1\r\nHost: h\r\n", False),
+        (b"PUT /a HTTP/1.1\r\nContent-Length: 1\r\n\r\n", False),
+        (b"GET key\r\n\r\n", False),
+    ],
+)
+def test_the_relay_waits_for_more_unless_a_request_is_plainly_whole(sent, whole):
+    assert bool(relay._WHOLE.fullmatch(sent)) == whole
 
 
 class NamesItsLocation(rpc.Writer):

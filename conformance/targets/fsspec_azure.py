@@ -4,10 +4,12 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partialmethod
 from typing import Any
 
 import adlfs
 import azure.core.rest._aiohttp  # noqa: F401  once here, and not at each job's first request
+from azure.core.pipeline.transport import AioHttpTransport
 from azure.storage.blob import BlobServiceClient
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
@@ -41,6 +43,9 @@ def url(at: Location) -> str:
 
 # `reset()` forgets a writer's options, so the defaults must lead to the same place.
 os.environ["AZURE_STORAGE_CONNECTION_STRING"] = options(relay())["connection_string"]
+# Loopback needs no proxy and no .netrc, and looking for them is a quarter of each request's cost.
+# adlfs has no way to pass this option on.
+AioHttpTransport.__init__ = partialmethod(AioHttpTransport.__init__, use_env_settings=False)
 
 backend = Backend(
     name="fsspec-azure",

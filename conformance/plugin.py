@@ -162,6 +162,7 @@ def _briefing(config: pytest.Config) -> Briefing | None:
 def _for_workers(checks: Sequence[CheckInfo]) -> list[CheckInfo]:
     """The two that all need, sweeps, plain checks, and then the longest, to end together."""
     sweeps = [each for each in checks if each.shares and not each.preload]
+    sweeps.sort(key=lambda each: each.shares != "large")  # a hang there has the longest deadline
     plainest = checks[: len(checks) // 4]
     return list(dict.fromkeys([*checks[:2], *sweeps, *plainest, *reversed(checks)]))
 

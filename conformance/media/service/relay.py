@@ -137,9 +137,9 @@ class _Connection(BaseRequestHandler):
         while data := self.request.recv(_CHUNK):
             self.server.asked = True
             self.server.relayed += len(data)
-            if not self.exchange.answered:
+            if continues := not self.exchange.answered:  # read once: the other thread sets it
                 self.exchange.size += len(data)
-            if not (self.exchange.answered and injector.is_watching()):
+            if continues or not injector.is_watching():
                 self.upstream.sendall(data)
                 continue
             with injector.request():

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partialmethod
+from pathlib import Path
 from typing import Any
 
 import adlfs
@@ -18,13 +19,15 @@ from conformance.targets.programs import HOST, listening, relay
 
 CONTAINER = "dcp-conformance"
 _ACCOUNT, _KEY = "dcpconformance", "ZGNwLWNvbmZvcm1hbmNl"
+_LOOKUP = Path(__file__).with_name("azurite_lookup.cjs")
 
 
 @contextmanager
 def azurite() -> Iterator[tuple[str, int]]:
     if not shutil.which("azurite-blob"):
         raise FileNotFoundError("azurite-blob is not on PATH. `npm install -g azurite` has it.")
-    words = ["env", f"AZURITE_ACCOUNTS={_ACCOUNT}:{_KEY}", "azurite-blob", "--blobHost", HOST]
+    words = ["env", f"AZURITE_ACCOUNTS={_ACCOUNT}:{_KEY}", f'NODE_OPTIONS=--require "{_LOOKUP}"']
+    words += ["azurite-blob", "--blobHost", HOST]
     words += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
     with listening(lambda port: [*words, "--blobPort", str(port)]) as (host, port):
         direct = options(Location("", host=host, port=port))["connection_string"]

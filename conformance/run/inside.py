@@ -43,6 +43,7 @@ from conformance.targets.importing import module_of
 _IMPORT_SECONDS = 180
 _SERVICE_SECONDS = 600  # an image may have to be pulled
 _MANY_MODULES = 500  # with fewer, folding the heap again costs more than it saves in forks
+_FSSPEC_AT_FIRST_USE = ("fsspec.implementations.chained", "fsspec.prefetcher")
 _service = ExitStack()
 _WARM_UPS = 10  # Python rewrites code that has run this often, which each fork would do anew
 _DRIVERS: dict[str, type[BackendDriver | ManagerDriver]] = {
@@ -165,7 +166,8 @@ def serve(
     if Feature.REMOTE in medium.features:  # clients ask for these, once in each process
         platform.platform()
         mimetypes.init()
-        codecs.lookup("idna")
+        for encoding in ("idna", "utf-8-sig"):
+            codecs.lookup(encoding)
     note_imports()
     before = psutil.Process().num_threads()
     if early:
@@ -175,6 +177,9 @@ def serve(
             return error
         if not threads.can_be_revived():
             return None
+    for module in _FSSPEC_AT_FIRST_USE * ("fsspec" in sys.modules):
+        with suppress(ImportError):
+            importlib.import_module(module)
     gc.freeze()
     gc.enable()
     if len(sys.modules) - inherited > _MANY_MODULES and not preload:

@@ -40,6 +40,7 @@ class Server:
 
     facts: Mapping[str, str] = field(default_factory=dict)
     caveat: str = ""  # why no verdict can be better than partial
+    throwaway: bool = False  # what it stores ends with it, and so need not be deleted
     keys: tuple[str | None, ...] = field(default=(), repr=False)
 
 

@@ -93,7 +93,8 @@ class Runner(ExitStack):
 
     def clear(self) -> bool:
         """Delete what only the adapter can reach. False if something stays."""
-        if self._runs and Feature.SNAPSHOTS not in self._medium.features:
+        lasts = not self.site.servers[self.description.medium].throwaway
+        if self._runs and lasts and Feature.SNAPSHOTS not in self._medium.features:
             if Feature.FILES not in self._medium.features:
                 return False
             if self._cleared < self._runs and self._in_worker("clear_storage", hosts=1).value:

@@ -13,6 +13,7 @@ from conformance.run.description import Description
 from conformance.run.host import Host, Site
 from conformance.run.imports import ask_preloader, inside, new_sandbox
 from conformance.settings import Settings, TargetName, split_address
+from conformance.targets import BUILT_IN
 
 NO_ADDRESS = (
     "There was no address to relay, so no connection was broken. Give --service HOST:PORT, or the"
@@ -45,5 +46,7 @@ def site_with_server(
         features=target.features,
         facts={"prefix": prefix},
         caveat="" if upstream else NO_ADDRESS,
+        # Only of our own adapters is it known that their servers store in memory.
+        throwaway=name.target in BUILT_IN and not settings.service,
     )
     return replace(site, servers={**site.servers, target.medium: server})

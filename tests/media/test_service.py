@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 from dataclasses import replace
+from http.client import HTTPConnection
 
 import pytest
 
@@ -30,6 +31,16 @@ def test_a_server_of_the_users_is_left_as_it_was(cli, served, tmp_path):
     assert (ran.returncode, "Stays" in ran.stdout) == (0, False), ran.stdout
     assert list(pickle.loads(rpc.Client(served).ask("list", ""))) == ["theirs"]
     assert "service" in json.loads((tmp_path / "out/badge.json").read_text())["message"]
+
+
+@pytest.mark.slow
+def test_a_built_in_target_also_clears_a_server_of_the_users(cli):
+    emulated = pytest.importorskip("conformance.targets.gcs_emulator")
+    with emulated.emulator() as (host, port):
+        ran = cli("run", "fsspec-gcs", "--service", f"{host}:{port}", "--only", "roundtrip.subset")
+        client = HTTPConnection(host, port, timeout=30)
+        client.request("GET", f"/storage/v1/b/{emulated.BUCKET}/o")
+        assert (ran.returncode, json.load(client.getresponse()).get("items", [])) == (0, [])
 
 
 @pytest.mark.slow

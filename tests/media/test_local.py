@@ -2,13 +2,15 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from conformance import scratch
 from conformance.findings import NotRun
-from conformance.media.local import syscalls
+from conformance.media.local import syscalls, tracing
 from conformance.media.local.folder import Folder
 from conformance.media.local.observer import steps_of
 from conformance.media.local.replay import Replay
@@ -106,6 +108,29 @@ def test_without_strace_the_portable_tier_finds_the_fault_and_says_so(cli, tmp_p
     assert "portable" in order["tiers"]
     assert "strace" not in order["tiers"]
     assert "Install strace" in power["message"]
+
+
+THREADED_HELPER = """
+import os, sys, threading
+from conformance.process import linux
+linux.allow_tracing()
+for _ in range(8):
+    threading.Thread(target=threading.Event().wait).start()
+print(flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_threaded_helper_is_traced_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(tracing, "_DYING_SECONDS", 60)
+    log, pipes = tmp_path / "log", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", THREADED_HELPER], **pipes) as helper:
+        helper.stdout.readline()
+        with tracing._strace([helper.pid], str(log), 0):
+            helper.stdin.close()
+    assert log.read_text().splitlines()[-1].split()[:3] == [str(helper.pid), "+++", "exited"]
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

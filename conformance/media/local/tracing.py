@@ -5,7 +5,7 @@ import select
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import psutil
@@ -27,6 +27,7 @@ _UNSEEN = (
     " writes through mmap, io_uring or a server."
 )
 _ATTACH_SECONDS = 20
+_DYING_SECONDS = 1
 _LONGEST_WRITE = 1 << 26
 
 
@@ -120,6 +121,10 @@ def _strace(pids: Sequence[int], log: str, longest_write: int) -> Iterator[None]
                     )
                 said += more
             yield
+            # strace ends with the last process, unless one has left the job. It deadlocks if it
+            # is told to stop while a process with threads is dying.
+            with suppress(subprocess.TimeoutExpired):
+                tool.communicate(timeout=_DYING_SECONDS)
         finally:
             tool.terminate()
             try:

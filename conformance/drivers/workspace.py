@@ -59,6 +59,7 @@ class Attempt:
     returned: bool = False  # on some rank
     fired: bool = False
     violation: Violation | None = None  # it hung or died, when it should have raised
+    early: bool = False  # a rank raised before the ranks met, so nothing can tell the others
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,8 @@ class Workspace:
             return bool(fault and fault.kills) and -(ending.status or 0) in _KILLS
 
         def is_fatal(ending: Ending) -> bool:
-            return is_kill(ending) or bool(not patient and ending.value and ending.value.error)
+            part = ending.value
+            return is_kill(ending) or bool(part and part.error and (part.early or not patient))
 
         injector, whole, killed = self.medium.injector, Attempt(), False
         injector.arm(fault, folder.uri, job.pids)

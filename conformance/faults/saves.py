@@ -141,7 +141,10 @@ class Save(Scenario[Reloaded]):
         return self.driver.try_save(sharded(self.new), None, writer, **options)
 
     def act(self, folder: Location, fault: Fault | None) -> object:
-        if (error := self.try_act(folder, fault)) is not None:
+        error = self.try_act(folder, fault)
+        if fault and isinstance(error, Violation):  # from the constructor, which may connect
+            return Attempt(error.happened, early=True)
+        if error is not None:
             raise error if isinstance(error, Violation) else self.driver.refusal(self.new, error)
         return None
 

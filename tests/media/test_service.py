@@ -86,6 +86,21 @@ def test_checkpoints_that_cannot_be_moved_are_saved_anew_for_each_trial(run_chec
     assert result.status == "pass", result.message
 
 
+class ConnectsWhenBuilt(rpc.Writer):
+    def __init__(self, at):
+        super().__init__(at)
+        self.ask("list", at.uri)
+
+
+eager = rpc.adapter("eager", ConnectsWhenBuilt)
+
+
+@pytest.mark.slow
+def test_a_constructor_that_fails_on_one_rank_is_no_hang_of_the_others(run_checks):
+    (result,) = run_checks(f"{__name__}:eager", "crash.failed-write-*", timeout=8).values()
+    assert result.status == "pass", result.message
+
+
 def adapter_file(folder, served, **options):
     """Its clients have the server's own address, where `direct` is named."""
     fields = ", ".join(f"{name}={value}" for name, value in options.items())

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from conformance.adapter import Backend, Location, takes
+from conformance.drivers.attempts import SAVING
 from conformance.drivers.hooks import Hooked, before
 from conformance.drivers.provenance import Inspection, inspected
 from conformance.drivers.workspace import Workspace, calling, current_target
@@ -56,7 +57,7 @@ class BackendDriver(Workspace):
         self, state: State, at: Location | None, writer: Any = None, **options: Any
     ) -> BaseException | None:
         """Save with `writer`, or with a new one for `at`. Returns what the save raised."""
-        self.announce("saving", state)
+        self.announce(SAVING, state)
         return self._try("save", state, at, writer, options)
 
     def _try(

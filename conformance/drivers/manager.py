@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from conformance.adapter import Location, Manager
+from conformance.drivers.attempts import Attempt
 from conformance.drivers.provenance import Inspection, inspected
 from conformance.drivers.trainer import Loaded, Trainer, attempt
-from conformance.drivers.workspace import Attempt, Workspace, current_target
+from conformance.drivers.workspace import Workspace, current_target
 from conformance.errors import UsageError
 from conformance.findings import Violation
 from conformance.media.operations import Fault

@@ -1,10 +1,8 @@
 """What a check can do with any kind of target: get locations and processes, and inject a fault."""
 
 import functools
-import gc
 import os
 import pickle
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,14 +11,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from conformance.adapter import Location, Target
-from conformance.findings import Finding, Unsupported, Violation, after, raised
+from conformance.drivers import attempts
+from conformance.findings import Finding, Unsupported, after, raised
 from conformance.media import Feature, Medium, hook
-from conformance.media.operations import Fault
 from conformance.media.snapshots import Area
 from conformance.process import channel
 from conformance.process.gates import Gate
 from conformance.process.jobs import Job
-from conformance.process.workers import Ending, Pool
+from conformance.process.workers import Pool
 from conformance.results import Outcome
 
 T = TypeVar("T")
@@ -48,18 +46,6 @@ def calling(what: str, outcome: Outcome = Outcome.REFUSED) -> Iterator[None]:
         raise
     except BaseException as error:  # CheckpointException is not an Exception
         raise raised(outcome, what, error) from None
-
-
-@dataclass
-class Attempt:
-    """How an action under a fault ended."""
-
-    error: str = ""  # what it raised, on any rank
-    value: Any = None
-    returned: bool = False  # on some rank
-    fired: bool = False
-    violation: Violation | None = None  # it hung or died, when it should have raised
-    early: bool = False  # a rank raised before the ranks met, so nothing can tell the others
 
 
 @dataclass(frozen=True)
@@ -191,53 +177,7 @@ class Workspace:
             back_off = self.medium.back_off_timeouts * self.timeout
             self.medium.watch(hook.install(self.medium.injector, rank, back_off))
 
-    def inject(
-        self,
-        fault: Fault | None,
-        job: Job,
-        folder: Location,
-        action: Callable[[], object],
-        patient: bool = True,
-        outlives_child: bool = True,
-    ) -> Attempt:
-        """Run `action` on a watched job, under a fault in `folder`. It may return an Attempt.
-
-        If `patient`, a rank that keeps waiting for one that has raised is a hang, and an error
-        without a fault is raised. A size limit may kill a child process alone. Unless the job
-        `outlives_child`, it is killed too if it has not ended a moment later.
-        """
-
-        def is_kill(ending: Ending) -> bool:
-            return bool(fault and fault.kills) and -(ending.status or 0) in _KILLS
-
-        def is_fatal(ending: Ending) -> bool:
-            part = ending.value
-            return is_kill(ending) or bool(part and part.error and (part.early or not patient))
-
-        injector, whole, killed = self.medium.injector, Attempt(), False
-        injector.arm(fault, folder.uri, job.pids)
-        may_lose_child, ended = bool(fault and fault.kills and fault.size), False
-        is_doomed = injector.fired if may_lose_child and not outlives_child else bool
-        act = functools.partial(_act, action, fault, patient)
-        for _, ending in job.endings(act, is_fatal, is_doomed):
-            killed, ended = killed or is_kill(ending), True
-            if isinstance(part := ending.value, Attempt):
-                whole.error, whole.value = whole.error or part.error, whole.value or part.value
-                whole.returned |= not part.error
-            elif fault and not killed and isinstance(ending.finding, Violation):
-                whole.violation = ending.finding
-                break
-            elif not killed:
-                ending.result()
-        if killed or whole.violation or not ended:
-            job.close()
-        injector.disarm()
-        limited = fault is not None and fault.size is not None and bool(killed or whole.error)
-        whole.fired = injector.fired() or limited or whole.violation is not None
-        if fault and fault.kills and not whole.violation:
-            has_child = may_lose_child and any(each.in_child for each in injector.log())
-            whole.fired = killed or not ended or (has_child and injector.fired())
-        return whole
+    inject = attempts.inject
 
 
 def _unpacked(data: bytes) -> Workspace:
@@ -245,19 +185,3 @@ def _unpacked(data: bytes) -> Workspace:
         kind, fields = pickle.loads(data)
         _packed[:] = kind(**fields), data
     return cast(Workspace, _packed[0])
-
-
-def _act(action: Callable[[], object], fault: Fault | None, patient: bool) -> Attempt:
-    hook.current().forget_pauses()
-    try:
-        value = action()
-    except Violation as violation:
-        if (fault is None and patient) or violation.outcome is not Outcome.REFUSED:
-            raise
-        value = Attempt(violation.happened)
-    if fault and gc.isenabled():
-        gc.collect()  # what a failed save's objects do when they go is part of its debris
-    return value if isinstance(value, Attempt) else Attempt(value=value)
-
-
-_KILLS = (signal.SIGKILL, signal.SIGXFSZ)

@@ -10,13 +10,14 @@ import torch
 
 from conformance.adapter import Location, takes
 from conformance.drivers.async_saves import begin
+from conformance.drivers.attempts import Attempt
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import stepped
-from conformance.drivers.workspace import Attempt
 from conformance.faults.scenario import ALL, CleanRun, Scenario, clean_run
 from conformance.findings import NotRun, Violation, describe
 from conformance.media import Feature, hook
 from conformance.media.operations import Effect, Fault
+from conformance.process import channel
 from conformance.results import Outcome, Restart
 from conformance.states.comparison import differing, fates, poisoned
 from conformance.states.generations import State, generation
@@ -142,6 +143,8 @@ class Save(Scenario[Reloaded]):
 
     def act(self, folder: Location, fault: Fault | None) -> object:
         error = self.try_act(folder, fault)
+        if self.world:
+            channel.doing("cleaning up after a save")
         if fault and isinstance(error, Violation):  # from the constructor, which may connect
             return Attempt(error.happened, early=True)
         if error is not None:

@@ -8,7 +8,8 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from conformance.adapter import Location
-from conformance.drivers.workspace import Attempt, Workspace
+from conformance.drivers.attempts import Attempt
+from conformance.drivers.workspace import Workspace
 from conformance.findings import NotRun, Violation, after
 from conformance.media import Feature, hook
 from conformance.media.operations import Fault, Operation, aims

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from conformance.adapter import Location
+from conformance.drivers.attempts import Attempt
 from conformance.drivers.manager import ManagerDriver
 from conformance.drivers.trainer import Loaded, Trainer, attempt
-from conformance.drivers.workspace import Attempt
 from conformance.faults.scenario import ALL, CleanRun, Scenario
 from conformance.media.operations import Effect, Fault
 from conformance.media.snapshots import Snapshot

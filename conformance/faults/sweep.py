@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from conformance.adapter import Location
-from conformance.drivers.workspace import Attempt
+from conformance.drivers.attempts import Attempt
 from conformance.faults.scenario import (
     CleanRun,
     CrashState,

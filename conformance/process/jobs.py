@@ -18,7 +18,7 @@ from conformance.process.workers import Ending, Pool, Worker, endings
 
 T = TypeVar("T")
 
-_PEER_SECONDS = 3.0
+PEER_SECONDS = 3.0
 _JOB_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
 
@@ -59,6 +59,7 @@ class Job(ExitStack):
         command: Callable[[], Any],
         is_fatal: Callable[[Ending], object] = lambda _: False,
         is_doomed: Callable[[], object] = bool,
+        is_stuck: Callable[[Worker, float], bool] = lambda *_: False,
     ) -> Iterator[tuple[int, Ending]]:
         """Each rank's, as it comes. After a fatal one the others get a moment, as from torchrun.
 
@@ -67,15 +68,15 @@ class Job(ExitStack):
 
         def is_over() -> bool:
             if len(deadlines) == 1 and is_doomed():
-                deadlines.append(time.monotonic() + _PEER_SECONDS)
+                deadlines.append(time.monotonic() + PEER_SECONDS)
             return time.monotonic() > min(deadlines)
 
         for rank, worker in enumerate(self.workers):
             worker.submit(command if self._begun else partial(self._first, rank, command))
         self._begun, deadlines = True, [float("inf")]
-        for rank, ending in endings(self.workers, interrupt=is_over):
+        for rank, ending in endings(self.workers, interrupt=is_over, is_stuck=is_stuck):
             if is_fatal(ending):
-                deadlines.append(time.monotonic() + _PEER_SECONDS)
+                deadlines.append(time.monotonic() + PEER_SECONDS)
             yield rank, ending
 
     def on_each(self, command: Callable[[], T]) -> list[T]:

@@ -123,6 +123,15 @@ class Worker:
         assert self._exit is not None
         return self._exit
 
+    def cpu_seconds(self) -> float:
+        """With those of its descendants."""
+        used = 0.0
+        with suppress(psutil.Error):
+            for process in (top := psutil.Process(self.pid), *top.children(recursive=True)):
+                with suppress(psutil.Error):
+                    used += sum(process.cpu_times()[:4])
+        return used
+
     def _died(self) -> Ending:
         status, output = self.exit()
         how = f"exited with status {status}"
@@ -178,11 +187,13 @@ def endings(
     workers: Sequence[Worker],
     on_record: Callable[[str, Any], None] = channel.record,
     interrupt: Callable[[], bool] | None = None,
+    is_stuck: Callable[[Worker, float], bool] = lambda *_: False,
 ) -> Iterator[tuple[int, Ending]]:
     """Yield each worker's index and ending as it comes, until all have ended or `interrupt()`.
 
     The deadline is shared, since ranks wait for each other: any message restarts it. So does
-    progress in storage, since a slow disk is no hang.
+    progress in storage, since a slow disk is no hang. `is_stuck` can tell a hang sooner, given
+    the seconds without either.
     """
     waiting = dict(enumerate(workers))
     silent: set[Connection] = set()
@@ -221,8 +232,10 @@ def endings(
                     ending = value
             elif worker.control in ready:
                 ending = worker._died()
-            elif now - max(heard, moved) > worker.pool.timeout * slack:
+            elif (silence := now - max(heard, moved)) > worker.pool.timeout * slack:
                 ending = worker._hung(worker.pool.timeout * slack)
+            elif is_stuck(worker, silence):
+                ending = worker._hung(worker.pool.timeout)
             if measure and ending is None:
                 ending = worker._over_memory()
             if ending is not None:

@@ -1,15 +1,18 @@
 """What the sweep does for any kind of target."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from conformance import Manager, Storage
 from conformance.media.operations import Effect, Operation, aims
 from reference_impl import ReferenceWriter
 from tests.misbehaving import backend
+from tests.planted.crash import Forking
 from tests.planted.managers import Plain
 from tests.planted.storages import Config, Local
 
@@ -85,6 +88,56 @@ def test_waiting_for_a_killed_child_is_a_hang_only_in_the_large_save(run_checks)
     target, check = "tests.planted.crash:WaitsForAKilledChild.local", "crash.overwrite-is-atomic"
     result = run_checks(target, check, profile="quick", timeout=6)[check]
     assert (result.outcome, "overwrite of 6 MiB" in result.message) == ("hang", True), result
+
+
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
+class ThinksItOver(Forking):
+    """It reports a killed child only after longer than a small save may take."""
+
+    def in_child(self, work):
+        if status := os.waitstatus_to_exitcode(os.waitpid(self.fork(work), 0)[1]):
+            spin(5 * (status < 0))
+            raise OSError("A file could not be written.")
+
+
+class TidiesUpSlowly(ReferenceWriter):
+    """Once, rank 1 takes longer to let go of a failed save than a deserted rank is given."""
+
+    failed = False
+
+    def write_data(self, plan, planner):
+        self.failed, self.cycle = dist.is_initialized() and dist.get_rank() == 1, self
+        written, self.failed = super().write_data(plan, planner), False
+        return written
+
+    def __del__(self):
+        if self.failed and not (seen := Path(os.environ["TIDIED"])).exists():
+            seen.touch()
+            threading.Event().wait(5)
+
+
+thinks, tidies = backend(ThinksItOver), backend(TidiesUpSlowly)
+
+
+@pytest.mark.slow
+def test_a_large_save_that_lost_a_child_gets_its_extra_time_only_for_work(run_checks):
+    check = "crash.large-saves-are-safe"
+    waits = run_checks("tests.planted.crash:WaitsForAKilledChild.local", check, timeout=4)[check]
+    assert "No progress for 4 s" in waits.message
+    works = run_checks(f"{__name__}:thinks", check, timeout=4)[check]
+    assert works.status == "pass", works.message
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_slow_to_tidy_up_is_not_taken_for_deserted(cli, tmp_path):
+    words = ["--only", "crash.failed-write-is-reported", "--profile", "quick", "--timeout", 12]
+    ran = cli("run", f"{__name__}:tidies", *words, env={"TIDIED": str(tmp_path / "tidied")})
+    assert (ran.returncode, (tmp_path / "tidied").exists()) == (0, True), ran.stdout
 
 
 def test_an_aim_finds_its_operation_by_name_and_then_by_position():

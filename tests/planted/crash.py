@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import shutil
+import threading
 
 import torch.distributed as dist
 
@@ -99,6 +100,18 @@ class NeverCompletesAfterAnError(ReferenceWriter):
             return super().write_data(plan, planner)
         except OSError:
             return type(done())()
+
+
+@breaks("crash.failed-write-is-reported", "hang", "cannot pickle.*another was left waiting")
+class RaisesWithItsClient(ReferenceWriter):
+    """As a cloud library's errors do, they hold the connection, so torch cannot send them on."""
+
+    def write_data(self, plan, planner):
+        try:
+            return super().write_data(plan, planner)
+        except Exception as error:
+            error.connection = threading.Lock()
+            raise
 
 
 @breaks("crash.failed-save-commits-nothing", "unloadable", "metadata could be read")

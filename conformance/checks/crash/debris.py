@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from conformance.adapter import Location
 from conformance.checks.registry import check
+from conformance.drivers.attempts import Attempt
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.workspace import Attempt
 from conformance.faults.errors import failed_writes
 from conformance.faults.kills import kills
 from conformance.faults.saves import (

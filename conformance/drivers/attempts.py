@@ -1,0 +1,117 @@
+"""Run an action on a watched job under a fault, and tell how it ended."""
+
+import gc
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from conformance.adapter import Location
+from conformance.findings import Violation
+from conformance.media import hook
+from conformance.media.operations import Fault
+from conformance.process.jobs import PEER_SECONDS, Job
+from conformance.process.workers import Ending, Worker
+from conformance.results import Outcome
+
+if TYPE_CHECKING:
+    from conformance.drivers.workspace import Workspace
+
+SAVING = "saving"  # what a worker is doing inside a backend's save
+_KILLS = (signal.SIGKILL, signal.SIGXFSZ)
+_DESERTED = (
+    "One rank's error never reached the others, as when it cannot be pickled. Raise one that holds"
+    " only plain data."
+)
+
+
+@dataclass
+class Attempt:
+    """How an action under a fault ended."""
+
+    error: str = ""  # what it raised, on any rank
+    value: Any = None
+    returned: bool = False  # on some rank
+    fired: bool = False
+    violation: Violation | None = None  # it hung or died, when it should have raised
+    early: bool = False  # a rank raised before the ranks met, so nothing can tell the others
+
+
+def inject(
+    workspace: "Workspace",
+    fault: Fault | None,
+    job: Job,
+    folder: Location,
+    action: Callable[[], object],
+    patient: bool = True,
+    outlives_child: bool = True,
+) -> Attempt:
+    """The fault is in `folder`. The action may return an Attempt.
+
+    If `patient`, a rank that keeps waiting for one that has raised is a hang, and an error
+    without a fault is raised. A size limit may kill a child process alone. Unless the job
+    `outlives_child`, it is killed too if it has not ended a moment later.
+    """
+
+    def is_kill(ending: Ending) -> bool:
+        return bool(fault and fault.kills) and -(ending.status or 0) in _KILLS
+
+    def is_fatal(ending: Ending) -> bool:
+        part = ending.value
+        return is_kill(ending) or bool(part and part.error and (part.early or not patient))
+
+    def has_lost_child() -> bool:
+        return may_lose_child and injector.fired() and any(e.in_child for e in injector.log())
+
+    def is_deserted(worker: Worker) -> bool:
+        """All ranks leave dcp's save by one collective, so a rank that stays never will."""
+        return patient and bool(whole.error) and not whole.early and worker.doing == SAVING
+
+    def is_stuck(worker: Worker, silence: float) -> bool:
+        if is_deserted(worker):
+            return silence > max(job.timeout / 4, PEER_SECONDS)
+        # A large state's extra time is for work, and not for waiting on a dead child.
+        idle = silence > job.timeout and worker.cpu_seconds() < job.timeout / 10
+        return idle and has_lost_child()
+
+    injector, whole, killed = workspace.medium.injector, Attempt(), False
+    injector.arm(fault, folder.uri, job.pids)
+    may_lose_child, ended = bool(fault and fault.kills and fault.size), False
+    is_doomed = injector.fired if may_lose_child and not outlives_child else bool
+    act = partial(_act, action, fault, patient)
+    for rank, ending in job.endings(act, is_fatal, is_doomed, is_stuck):
+        killed, ended = killed or is_kill(ending), True
+        if isinstance(part := ending.value, Attempt):
+            whole.error, whole.value = whole.error or part.error, whole.value or part.value
+            whole.returned |= not part.error
+            whole.early |= part.early
+        elif fault and not killed and isinstance(ending.finding, Violation):
+            whole.violation = ending.finding
+            if ending.finding.outcome is Outcome.HANG and is_deserted(job.workers[rank]):
+                story = f"{whole.error} That was on one rank, and another was left waiting."
+                whole.violation = replace(ending.finding, happened=story, likely=_DESERTED)
+            break
+        elif not killed:
+            ending.result()
+    if killed or whole.violation or not ended:
+        job.close()
+    injector.disarm()
+    limited = fault is not None and fault.size is not None and bool(killed or whole.error)
+    whole.fired = injector.fired() or limited or whole.violation is not None
+    if fault and fault.kills and not whole.violation:
+        whole.fired = killed or not ended or has_lost_child()
+    return whole
+
+
+def _act(action: Callable[[], object], fault: Fault | None, patient: bool) -> Attempt:
+    hook.current().forget_pauses()
+    try:
+        value = action()
+    except Violation as violation:
+        if (fault is None and patient) or violation.outcome is not Outcome.REFUSED:
+            raise
+        value = Attempt(violation.happened)
+    if fault and gc.isenabled():
+        gc.collect()  # what a failed save's objects do when they go is part of its debris
+    return value if isinstance(value, Attempt) else Attempt(value=value)

@@ -147,10 +147,17 @@ def skip_finalizers_so_far() -> None:
 def pretend_another_host() -> None:
     """A job is often resumed elsewhere: under another name, with a clock that is behind.
 
-    Only Python code is fooled. The name is one that resolves without a network.
+    Only Python code is fooled, and not gRPC's, which hands its deadlines to native code as times
+    of day. The name is one that resolves without a network.
     """
     now, now_ns, real = time.time, time.time_ns, os.uname()
-    patch.object(time, "time", lambda: now() - _SKEW_SECONDS).start()
+
+    def behind() -> float:
+        caller = sys._getframe().f_back
+        is_grpc = caller is not None and caller.f_globals.get("__name__", "").startswith("grpc.")
+        return now() - _SKEW_SECONDS * (not is_grpc)
+
+    patch.object(time, "time", behind).start()
     patch.object(time, "time_ns", lambda: now_ns() - _SKEW_SECONDS * 10**9).start()
     patch.object(os, "uname", lambda: os.uname_result((real[0], "localhost", *real[2:]))).start()
     patch("socket.gethostname", lambda: "localhost").start()

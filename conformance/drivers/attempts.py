@@ -34,6 +34,7 @@ class Attempt:
     value: Any = None
     returned: bool = False  # on some rank
     fired: bool = False
+    hits: int = 0  # how many operations a lasting fault befell
     violation: Violation | None = None  # it hung or died, when it should have raised
     early: bool = False  # a rank raised before the ranks met, so nothing can tell the others
 
@@ -97,6 +98,7 @@ def inject(
     if killed or whole.violation or not ended:
         job.close()
     injector.disarm()
+    whole.hits = injector.hits() if fault and fault.lasting else 0
     limited = fault is not None and fault.size is not None and bool(killed or whole.error)
     whole.fired = injector.fired() or limited or whole.violation is not None
     if fault and fault.kills and not whole.violation:

@@ -1,6 +1,6 @@
 """An operation fails while the job lives on, so that its clean-up code runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from conformance.faults.scenario import CleanRun, Series
@@ -8,7 +8,7 @@ from conformance.media.operations import RAISE, Effect, Fault
 
 
 def failed_writes(clean: CleanRun) -> Iterator[Series]:
-    yield clean.inject("write errors", "In it, {}", clean.choose("errors", write_errors(clean)))
+    return _series(clean, "write errors", write_errors(clean))
 
 
 def full_disk(clean: CleanRun) -> Iterator[Series]:
@@ -28,7 +28,17 @@ def failed_requests(clean: CleanRun) -> Iterator[Series]:
         and (aim.nth == 1 or aim.last or aim.aim.opaque)
     )
     faults = (f for aim in aims for f in (*medium.errors(aim), *medium.transient_errors(aim)))
-    yield clean.inject("", "In it, {}", clean.choose("errors", faults))
+    return _series(clean, "", faults)
+
+
+def _series(clean: CleanRun, tier: str, faults: Iterable[Fault]) -> Iterator[Series]:
+    """A choice of the faults, and then those that their trials call for."""
+    yield (first := clean.inject(tier, "In it, {}", clean.choose("errors", faults)))
+    if clean.scenario.world > 1 or any(each.attempt.violation for each in first.states):
+        return  # hits tell little where ranks share them, and each hang costs a timeout
+    hits = {each.fault: each.attempt.hits for each in first.states if each.fault}
+    if shorter := list(clean.driver.medium.shorter_errors(hits)):
+        yield clean.inject(tier, "In it, {}", shorter)
 
 
 def write_errors(clean: CleanRun) -> Iterator[Fault]:

@@ -93,6 +93,10 @@ class Medium(ABC):
         """The ways in which it fails, such that a retry succeeds."""
         return ()
 
+    def shorter_errors(self, hits: Mapping[Fault, int]) -> Iterable[Fault]:
+        """More to try, given how many operations each of its `errors` befell."""
+        return ()
+
     def size_limits(self, aims: Sequence[Fault], sizes: Collection[int]) -> Iterable[Fault]:
         """Faults inside the writes of files of these sizes."""
         return ()

@@ -39,6 +39,7 @@ class Injector:
             self._log: list[Operation] = []
             self._victim: Operation | None = None
             self._seen, self._fired = 0, False
+            self._hits: list[float] = []
 
     def disarm(self) -> None:
         """Release what is held, and wait for requests under way. The log stays."""
@@ -58,6 +59,10 @@ class Injector:
 
     def fired(self) -> bool:
         return self._fired
+
+    def hits(self) -> int:
+        """How many operations the fault has befallen."""
+        return len(self._hits)
 
     def is_failing(self) -> bool:
         return self._fired and self._fault is not None
@@ -113,8 +118,9 @@ class Injector:
                 self._victim = operation
             elif fault.kills and fault.size is None and not self._kills_one_rank():
                 return KILL  # a dead job does nothing more
-            elif not (fault.lasting and self._is_like_victim(operation)):
+            elif not (self._lasts(fault) and self._is_like_victim(operation)):
                 return ""
+            self._hits.append(time.monotonic())
             if (action := self._fire(fault, operation)) != PAUSE:
                 return action
             self._changed.wait_for(lambda: self._fault is not fault, _PAUSE_SECONDS)
@@ -135,6 +141,10 @@ class Injector:
     def _fire(self, fault: Fault, operation: Operation) -> str:
         self._fired = True
         return fault.action
+
+    def _lasts(self, fault: Fault) -> bool:
+        in_time = time.monotonic() - self._hits[0] < fault.seconds
+        return fault.lasting and self.hits() < fault.times and in_time
 
     def _is_like_victim(self, operation: Operation) -> bool:
         both_opaque = operation.opaque and self._victim and self._victim.opaque

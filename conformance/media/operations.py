@@ -1,5 +1,6 @@
 """What a target does to its storage, and the faults that can befall it there."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,8 @@ class Fault:
     by_name: bool = True
     background: bool | None = None  # only operations that are so, or that are not, count
     lasting: bool = False  # it befalls each later operation of that verb and name too
+    times: float = math.inf  # or only so many in all
+    seconds: float = math.inf  # or only those that come so soon after the first
     rare: bool = False  # a variant of another fault, for scenarios that are cheap to play
     size: int | None = None  # a limit on the size of files
     rank: int | None = None

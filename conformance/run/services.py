@@ -44,6 +44,7 @@ def site_with_server(
         prefix=prefix,
         upstream=upstream,
         features=target.features,
+        outage_seconds=settings.timeout / 3,  # a client that doubles its pauses is back in time
         facts={"prefix": prefix},
         caveat="" if upstream else NO_ADDRESS,
         # Only of our own adapters is it known that their servers store in memory.

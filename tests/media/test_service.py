@@ -1,6 +1,8 @@
 import json
 import pickle
 import shutil
+import threading
+from contextlib import suppress
 from dataclasses import replace
 from http.client import HTTPConnection
 
@@ -98,6 +100,36 @@ eager = rpc.adapter("eager", ConnectsWhenBuilt)
 @pytest.mark.slow
 def test_a_constructor_that_fails_on_one_rank_is_no_hang_of_the_others(run_checks):
     (result,) = run_checks(f"{__name__}:eager", "crash.failed-write-*", timeout=8).values()
+    assert result.status == "pass", result.message
+
+
+class BacksOffUnseen(rpc.Reader):
+    """As a pool or a native client does, it pauses in a way that the suite cannot shorten."""
+
+    attempts = 1
+
+    def ask(self, *request):
+        for pause in (0.1 * 2**n for n in range(10)):
+            with suppress(ConnectionError):
+                return super().ask(*request)
+            threading.Event().wait(pause)
+        raise ConnectionError
+
+
+patient = rpc.adapter("patient", reader=BacksOffUnseen)
+
+
+@pytest.mark.slow
+def test_an_outage_ends_before_a_slow_back_off_looks_like_a_hang(run_checks):
+    check = "crash.failed-read-is-reported"
+    result = run_checks(f"{__name__}:patient", check, timeout=5, profile="quick")[check]
+    assert result.status == "pass", result.message
+
+
+@pytest.mark.slow
+def test_a_grpc_deadline_holds_on_the_host_whose_clock_is_behind(run_checks):
+    pytest.importorskip("grpc")
+    (result,) = run_checks("tests.media.over_grpc:backend", "roundtrip.subset").values()
     assert result.status == "pass", result.message
 
 

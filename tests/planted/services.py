@@ -22,6 +22,39 @@ swallowing = rpc.adapter("swallowing", LogsAndGoesOn, filesystem=None)
 plant("crash.failed-write-is-reported", "unloadable", "connections reset", "swallowing")
 
 
+class GivesUpOnData(rpc.Writer):
+    """It retries, and then goes on. If the outage lasts, the commit fails and hides that."""
+
+    attempts = 3
+
+    def ask(self, verb, key, data=b""):
+        with contextlib.suppress(*[ConnectionError] * (not key.endswith("manifest"))):
+            return super().ask(verb, key, data)
+
+
+giving_up = rpc.adapter("giving-up", GivesUpOnData, filesystem=None)
+plant("crash.failed-write-is-reported", "unloadable", "up to 2 more had", "giving_up")
+
+
+class KeepsAFallback(rpc.Writer):
+    def publish(self, manifest):
+        with contextlib.suppress(FileNotFoundError):
+            self.ask("put", f"{self.path}/previous", self.ask("get", f"{self.path}/manifest"))
+        super().publish(manifest)
+
+
+class FallsBackOnAnyError(rpc.Reader):
+    def manifest(self, rank):
+        try:
+            return super().manifest(rank)
+        except OSError:
+            return self.ask("get", f"{self.path}/previous")
+
+
+falling_back = rpc.adapter("falling-back", KeepsAFallback, FallsBackOnAnyError, filesystem=None)
+plant("crash.failed-read-is-reported", "wrong-data", r"up to \d more had", "falling_back")
+
+
 class UploadsInFinish(rpc.Writer):
     """The coordinator sends everything, and begins with the small manifest."""
 

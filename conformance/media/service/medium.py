@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +23,7 @@ _ROUND = (
     "goes round the suite's relay, so no fault could reach it. It must connect to `at.host` and"
     " `at.port`, or to DCP_SERVICE, and follow no redirect to the server's own address."
 )
+_OUTAGE_RESETS = 20  # more than clients retry, and yet an end for one that never gives up
 _UNSEEN = "saved, but the adapter's filesystem= shows no file there. Mend the root that it gives."
 _target: list[Callable[[], Target]] = []
 
@@ -32,6 +33,7 @@ class Address(Server):
     prefix: str  # everything of this run lies under it
     upstream: tuple[str, int] | None
     features: Feature
+    outage_seconds: float
 
 
 @dataclass(frozen=True)
@@ -82,14 +84,33 @@ class Service(Medium):
     def errors(self, aim: Fault) -> Iterator[Fault]:
         # A request without an answer may be a goodbye, which comes whenever the client goes.
         aim = replace(aim, certain=bool(aim.aim and aim.aim.answered))
-        story = f"{{}} and the next {relay.OUTAGE_RESETS - 1} had their connections reset"
-        yield aim.doing(relay.OUTAGE, story, lasting=True)
+        yield self.outage(aim, _OUTAGE_RESETS)
         aim = replace(aim, rare=True)
         yield aim.doing(relay.RESET, "{} had its connection reset")
         yield aim.doing(relay.CUT_REQUEST, "{} broke off halfway")
         if aim.certain:
             yield aim.doing(relay.LOST, "{} was applied, but its response was lost")
             yield aim.doing(relay.CUT_RESPONSE, "the response to {} broke off halfway")
+
+    def outage(self, aim: Fault, resets: int) -> Fault:
+        story = f"{{}} and up to {resets - 1} more had their connections reset"
+        aim = replace(aim, times=resets, seconds=self.address.outage_seconds)
+        return aim.doing(relay.OUTAGE, story, lasting=True)
+
+    def shorter_errors(self, hits: Mapping[Fault, int]) -> Iterator[Fault]:
+        """A client may give up on one request and go on, only to fail at the next as well.
+
+        It then meets more resets than in an outage that begins at that next one. The difference
+        is an outage that it just fails to outlast. Where the resets ran out, the difference
+        means nothing, and the shortest series of retries that was seen takes its place.
+        """
+        outages = {fault: n for fault, n in hits.items() if fault.action == relay.OUTAGE}
+        shortest = min((n for n in outages.values() if n > 1), default=0)
+        for fault, resets in outages.items():
+            fewer = max((n for n in outages.values() if n < resets), default=resets)
+            length = shortest if resets == _OUTAGE_RESETS else resets - fewer
+            if 1 < length < resets:
+                yield self.outage(fault, length)
 
     def try_out(self, at: Location, action: Callable[[], object]) -> str:
         """Python's connections are seen as they are made, and others if they stay open."""

@@ -20,7 +20,6 @@ from conformance.media.operations import KILL, KILL_AFTER, Effect, Fault, Operat
 
 RESET, OUTAGE, LOST = "reset", "outage", "lost-response"
 CUT_REQUEST, CUT_RESPONSE = "cut-request", "truncated"
-OUTAGE_RESETS = 20  # more than clients retry, and yet an end for one that never gives up
 
 _CHUNK = 1 << 16  # for a larger buffer, each recv() would map and unmap memory
 _CONNECT_SECONDS = 10
@@ -48,7 +47,7 @@ class Exchanges(Injector):
 
     def arm(self, fault: Fault | None, folder: str, pids: Sequence[int]) -> None:
         super().arm(fault, folder, pids)
-        self.armed, self._resets = bool(pids), 0
+        self.armed = bool(pids)
         self._exchanges: list[_Exchange] = []
 
     def disarm(self) -> None:
@@ -66,9 +65,6 @@ class Exchanges(Injector):
         with self._changed:
             self._exchanges.append(exchange := _Exchange(size=len(request)))
             exchange.action = self.decide(Operation(verb, Effect.STORES, opaque=True))
-            self._resets += exchange.action == OUTAGE
-            if self._resets > OUTAGE_RESETS:
-                exchange.action = ""
         return exchange
 
     def log(self) -> list[Operation]:

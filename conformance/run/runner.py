@@ -240,7 +240,7 @@ class Runner(ExitStack):
 
     @cached_property
     def _control(self) -> "Runner":
-        settings = replace(self.settings, claims=(), limits=(), known_failures={})
+        settings = replace(self.settings, claims=(), limits=(), known_failures={}, service=None)
         control = describe(self.site, _CONTROL, settings)
         site = replace(self.site, servers={control.medium: Server()})
         return self.enter_context(Runner(site, _CONTROL, settings, control))

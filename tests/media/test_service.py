@@ -9,6 +9,7 @@ from http.client import HTTPConnection
 import pytest
 
 from conformance import Location, UsageError
+from conformance.checks import catalogue
 from conformance.media.service import relay
 from conformance.settings import Settings
 from tests.conftest import CHECKOUT
@@ -33,6 +34,14 @@ def test_a_server_of_the_users_is_left_as_it_was(cli, served, tmp_path):
     assert (ran.returncode, "Stays" in ran.stdout) == (0, False), ran.stdout
     assert list(pickle.loads(rpc.Client(served).ask("list", ""))) == ["theirs"]
     assert "service" in json.loads((tmp_path / "out/badge.json").read_text())["message"]
+
+
+def test_a_finding_on_a_server_of_the_users_is_tried_on_the_control(run_checks, served):
+    check, address = "distributed.uncoordinated-saves", f"{served.host}:{served.port}"
+    if not catalogue()[check].available:
+        pytest.skip("this torch lacks the feature")
+    result = run_checks("tests.correct.rpc:unserved", check, service=address)[check]
+    assert result.status == "absent", result.message
 
 
 @pytest.mark.slow

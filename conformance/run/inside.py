@@ -150,7 +150,7 @@ def serve(
     """Become the fork server of one target, and answer whether its import started threads.
 
     If `early`, the target is imported here and not in each worker. The answer is then None if a
-    fork cannot bring those threads back.
+    fork cannot bring those threads back, or would share a connection with the other forks.
     """
     channel.doing(f"importing {name}", slack=max(4, _IMPORT_SECONDS / timeout))
     gc.disable()
@@ -175,7 +175,8 @@ def serve(
             current_target()
         except UsageError as error:
             return error
-        if not threads.can_be_revived():
+        connected = any(each.raddr for each in psutil.Process().net_connections("tcp"))
+        if connected or not threads.can_be_revived():
             return None
     for module in _FSSPEC_AT_FIRST_USE * ("fsspec" in sys.modules):
         with suppress(ImportError):

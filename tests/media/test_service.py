@@ -161,6 +161,17 @@ def test_going_round_the_relay_is_an_error(run_checks, served, tmp_path, role):
     assert (result.status, "goes round the suite's relay" in result.message) == ("error", True)
 
 
+def test_a_connection_that_an_import_opens_is_not_shared_by_forks(run_checks, served, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, socket\nfrom tests.correct import rpc\n"
+        f"line, opener = socket.create_connection({served.host, served.port}), os.getpid()\n"
+        "def writer(at):\n    assert os.getpid() == opener\n    return rpc.Writer(at)\n"
+        "backend = rpc.adapter('mine', writer)"
+    )
+    (result,) = run_checks(f"{tmp_path}/mine.py:backend", "distributed.per-rank-state").values()
+    assert result.status == "pass", result.message
+
+
 def test_a_filesystem_that_shows_nothing_is_an_error(run_checks, served, tmp_path):
     target = adapter_file(tmp_path, served, filesystem="lambda at: (Blobs(at), 'elsewhere')")
     rpc.Client(served).ask("put", "elsewhere/theirs", b"kept")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, count
 from typing import Any, Generic, TypeVar
 
 from conformance.adapter import Location
@@ -74,17 +75,20 @@ def sweep(
     where: Callable[[Trial[R]], object] = lambda _: True,
     otherwise: str = UNTOUCHED,
     draw: bool = False,
+    alone: bool = False,
 ) -> None:
     """Apply `rule` to each trial that `where` picks, and raise the worst violation.
 
     If there is no such trial, the check is not run, for the reason `otherwise`, if any. `draw`
     adds timelines to the result, and goes on after a violation, in case there is silent wrong data.
+    `alone` says that no other check judges these trials, so they end once this one is settled.
     """
     violations: list[Violation] = []
     unfired, judged = [], False
     try:
         for clean in clean_runs(scenarios):
-            for series, trials in (each for kind in kinds for each in trials_of(clean, kind)):
+            played = (trials_of(clean, kind) for kind in kinds)
+            for series, trials in chain.from_iterable(played if alone else map(list, played)):
                 unfired += series.unfired
                 if trials and draw and series.in_order:
                     _draw(clean, series, trials)
@@ -114,16 +118,23 @@ def clean_runs(scenarios: Iterable[Scenario[Any]]) -> Iterator[CleanRun]:
 
 
 def trials_of(clean: CleanRun, kind: Kind) -> Iterator[tuple[Series, list[Trial[Any]]]]:
-    name = f"{clean.scenario!r} {kind.__module__}.{kind.__name__}"
-    for series, restarts in clean.driver.remembered(name, partial(_restart_all, clean, kind)):
-        yield series, [Trial(clean, *each) for each in restarts]
+    """Each series is played when it is first asked for."""
+    played = enumerate(_restart_all(clean, kind))
+
+    def play_to(wanted: int) -> tuple[Series, list[Any]] | None:
+        return next((each for number, each in played if number == wanted), None)
+
+    for number in count():
+        name = f"{clean.scenario!r} {kind.__module__}.{kind.__name__} {number}"
+        if not (found := clean.driver.remembered(name, partial(play_to, number))):
+            return
+        yield found[0], [Trial(clean, *each) for each in found[1]]
 
 
-def _restart_all(clean: CleanRun, kind: Kind) -> list[tuple[Series, list[Any]]]:
+def _restart_all(clean: CleanRun, kind: Kind) -> Iterator[tuple[Series, list[Any]]]:
     restarts: dict[Hashable, Any] = {}
-    found: list[tuple[Series, list[Any]]] = []
     for series in kind(clean):
-        found.append((series, trials := []))
+        trials = []
         # Within one recording, other bytes are another state. Between runs of an action, random
         # ids differ, so a state is new only if its shape is.
         alike: dict[Hashable, dict[Hashable, int]] = {}
@@ -146,8 +157,9 @@ def _restart_all(clean: CleanRun, kind: Kind) -> list[tuple[Series, list[Any]]]:
                 restarts[exact] = restart()
             trials.append((state, key, restarts[exact]))
             if getattr(restarts[exact], "outcome", None) is Outcome.HANG:
-                return found  # each further one would cost a whole timeout
-    return found
+                yield series, trials
+                return  # each further one would cost a whole timeout
+        yield series, trials
 
 
 def _restart(clean: CleanRun, state: CrashState) -> Any:

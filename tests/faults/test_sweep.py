@@ -4,11 +4,14 @@ import os
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 
 from conformance import Manager, Storage
+from conformance.faults.scenario import Series
+from conformance.faults.sweep import trials_of
 from conformance.media.operations import Effect, Operation, aims
 from reference_impl import ReferenceWriter
 from tests.misbehaving import backend
@@ -138,6 +141,23 @@ def test_a_rank_that_is_slow_to_tidy_up_is_not_taken_for_deserted(cli, tmp_path)
     words = ["--only", "crash.failed-write-is-reported", "--profile", "quick", "--timeout", 12]
     ran = cli("run", f"{__name__}:tidies", *words, env={"TIDIED": str(tmp_path / "tidied")})
     assert (ran.returncode, (tmp_path / "tidied").exists()) == (0, True), ran.stdout
+
+
+def test_a_series_is_played_when_asked_for_and_a_later_check_still_gets_all():
+    def kind(clean):
+        for tier in "abc":
+            played.append(tier)
+            yield Series(tier, "", [])
+
+    def remembered(name, compute):
+        return memory[name] if name in memory else memory.setdefault(name, compute())
+
+    played, memory = [], {}
+    clean = SimpleNamespace(scenario="any", driver=SimpleNamespace(remembered=remembered))
+    assert (next(trials_of(clean, kind))[0].tier, played) == ("a", ["a"])
+    for _ in range(2):
+        assert [series.tier for series, _ in trials_of(clean, kind)] == [*"abc"]
+    assert played == [*"aabc"]
 
 
 def test_an_aim_finds_its_operation_by_name_and_then_by_position():

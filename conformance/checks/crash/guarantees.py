@@ -52,6 +52,7 @@ def overwrite_is_atomic(backend: BackendDriver) -> None:
         kills,
         rule=old_or_new,
         draw=True,
+        alone=True,
     )
 
 
@@ -64,7 +65,7 @@ def overwrite_is_atomic(backend: BackendDriver) -> None:
 def failed_overwrite_keeps_old(backend: BackendDriver) -> None:
     """After any failed write of an overwrite, a load gives the old checkpoint or the new one."""
     saves = [*failing_saves(backend, overwrite=True), *large_saves(backend, overwrite=True)]
-    sweep(saves, failed_writes, rule=old_or_new, draw=True)
+    sweep(saves, failed_writes, rule=old_or_new, draw=True, alone=True)
 
 
 def is_new(trial: Trial[Reloaded]) -> None:

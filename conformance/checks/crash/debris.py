@@ -45,7 +45,7 @@ def retry(backend: BackendDriver, trial: Trial[Reloaded], world: int, state: Sta
         backend.must_load(expected, None, backend.reader(at))
         backend.must_list(expected, at)
 
-    if not world and trial.scenario.copies:
+    if not world and saves.copyable:
         # This process is far quicker than a new one, but it is not a restart: it may have cached
         # something of the previous trial. So it can acquit, and only a new process convicts.
         with suppress(Violation):

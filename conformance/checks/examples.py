@@ -34,6 +34,8 @@ def for_all(
     found: list[Violation] = []
 
     def attempt(example: T) -> None:
+        if found and workspace.confirming:
+            raise found[0]
         shown = show(example)
         channel.record("example", shown)
         try:

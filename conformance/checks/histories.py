@@ -49,7 +49,8 @@ def explore(
     for history in (*fixed, *generated):
         channel.record("example", _shown(history))
         if violation := _replay(new_world, played := list(history)):
-            played, violation = _shrink(new_world, played, violation)
+            if not workspace.confirming:
+                played, violation = _shrink(new_world, played, violation)
             story = f"After {', '.join(map(str, played)) or 'no action'}:"
             raise replace(violation.after(story), example=_shown(played))
         workspace.trial(_shown(history))
@@ -62,13 +63,14 @@ def _shrink(
     """Drop runs of actions. Hypothesis's own shrinker needs hundreds of these costly replays."""
     replays = 2 if violation.outcome == "hang" else _MOST_REPLAYS
     replays = min(replays, _MOST_ACTIONS // max(1, len(history)))
-    size = max(1, len(history) // 2)
+    size, tried = max(1, len(history) // 2), set[str]()
     while size and replays:
         start, length = 0, len(history)
         while start < len(history) and replays:
             shorter = history[:start] + history[start + size :]
             replays -= 1
-            found = _replay(new_world, shorter)
+            found = None if (shown := _shown(shorter)) in tried else _replay(new_world, shorter)
+            tried.add(shown)
             if found and found.outcome is violation.outcome:
                 history, violation = shorter, found
             else:

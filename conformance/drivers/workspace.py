@@ -63,6 +63,7 @@ class Workspace:
     private: str  # a local folder that the target never sees
     forget: Callable[..., object]  # takes the target's temporary files and caches away
     debugging: bool = False  # the check runs in the user's own process, and keeps loads there
+    confirming: bool = False  # it only matters whether the check fails again, so nothing is shrunk
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It goes with each command, and is most of its size, so each process packs it once."""

@@ -226,8 +226,8 @@ def stop_service() -> None:
     _service.close()
 
 
-def run_check(workspace: Workspace, check_id: str) -> None:
-    catalogue()[check_id].function(driver(workspace))
+def run_check(workspace: Workspace, check_id: str, confirming: bool = False) -> None:
+    catalogue()[check_id].function(driver(replace(workspace, confirming=confirming)))
 
 
 def try_round_trip_script(workspace: Workspace, result: CheckResult, name: TargetName) -> None:

@@ -144,11 +144,11 @@ class Runner(ExitStack):
         self._facts |= found.facts
         return found.facts
 
-    def gather(self, check_id: str) -> Evidence:
+    def gather(self, check_id: str, confirming: bool = False) -> Evidence:
         if self._silent:
             return Evidence(Broken(self._silent))
         preload = next((c.preload for c in self.description.checks if c.id == check_id), "")
-        return self._in_worker("run_check", check_id, preload=preload)
+        return self._in_worker("run_check", check_id, confirming, preload=preload)
 
     def workspace(self, label: str, preload: str = "", hosts: int = 2) -> Workspace:
         """A new one for one check."""
@@ -183,7 +183,7 @@ class Runner(ExitStack):
             if tried.finding and tried.last("script"):
                 return tried.last("script")
         if result.status is Status.ABSENT or not isinstance(
-            self.gather(result.id).finding, Violation
+            self.gather(result.id, confirming=True).finding, Violation
         ):
             return ""
         return replay_script(result, self.name, replace(self.settings, known_failures_file=None))

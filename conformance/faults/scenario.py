@@ -224,7 +224,7 @@ class CleanRun:
         area = self.driver.area(folder)
         if scenario.copies:
             return CrashState(str(fault), folder, area.snapshot(), ended, fault)
-        sizes = area.sizes() if scenario.is_listed else None
+        sizes = area.sizes() if scenario.is_listed and not scenario.only_reads else None
         return CrashState(str(fault), folder, None, ended, fault, sizes=sizes)
 
     def inject(

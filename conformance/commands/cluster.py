@@ -1,6 +1,7 @@
 """`cluster`: run by torchrun, once on every rank. Rank 0 reports."""
 
 import argparse
+import atexit
 import os
 import shlex
 import sys
@@ -50,7 +51,10 @@ def cluster(arguments: argparse.Namespace) -> int:
     # A rank waits here for the slowest one's worker, which has its own, much shorter deadlines.
     dist.init_process_group("gloo", timeout=timedelta(seconds=max(1800, 60 * settings.timeout)))
     status = _run(name, settings, arguments.size, destinations)
-    dist.destroy_process_group()  # else a thread of gloo's may abort the interpreter's exit
+    dist.destroy_process_group()
+    # Even so, a thread of gloo's can abort an interpreter that is shutting down.
+    sys.stderr.flush()
+    atexit.register(os._exit, status)
     return status
 
 

@@ -1,4 +1,4 @@
-"""If one request fails while the metadata is renamed, it is deleted, and the save returns.
+"""If one request fails while the metadata is renamed, the save deletes it and returns.
 
 adlfs's `isfile` answers False on any error, so fsspec takes `.metadata.tmp` for a folder, copies
 nothing, and then removes it.

@@ -24,6 +24,7 @@ from conformance.results import Outcome
 _START_SECONDS = 600  # the first worker waits for the server to import torch
 _REAP_SECONDS = 30
 _TICK_SECONDS = 0.1
+_PAUSE_SECONDS = 2
 _MOST_TIMEOUTS = 20  # for one step, however steadily it writes
 
 
@@ -202,8 +203,11 @@ def endings(
     stored: object = None
     while waiting and not (interrupt and interrupt()):
         ends = [end for w in waiting.values() for end in (w.line, w.control)]
+        before_wait = time.monotonic()
         ready = _readable([e for e in ends if e not in silent], _TICK_SECONDS)
         now = time.monotonic()
+        if now - before_wait > _PAUSE_SECONDS:  # the machine stood still, and the workers with it
+            heard, moved = heard + now - before_wait, moved + now - before_wait
         measure = now - measured > _TICK_SECONDS
         measured = now if measure else measured
         pool = workers[0].pool

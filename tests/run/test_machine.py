@@ -1,8 +1,15 @@
 """The machine's faults, and a target that is slow or has threads, are not the target's failure."""
 
 import os
+import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
+
+from conformance.process import workers
+from conformance.run.imports import preloader
+from conformance.settings import Settings
 
 SIMPLE = "roundtrip.subset"
 SAVING = "from tests.misbehaving import doing\ntarget = doing(lambda: {})\n"
@@ -45,6 +52,19 @@ def test_an_event_loop_that_an_import_starts_keeps_running(run_checks, tmp_path)
 
 def test_a_save_that_writes_slowly_but_steadily_is_no_hang(run_checks):
     assert run_checks("tests.misbehaving:trickles", SIMPLE, timeout=1)[SIMPLE].status == "pass"
+
+
+def test_a_machine_that_is_paused_past_the_deadline_is_no_hang(host, monkeypatch):
+    def paused(*arguments):
+        pauses[:] = [600]
+        return readable(*arguments)
+
+    pauses, readable = [], workers._readable
+    with workers.Worker(preloader(host.site, Settings())) as worker:
+        clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(pauses))
+        monkeypatch.setattr(workers, "time", clock)
+        monkeypatch.setattr(workers, "_readable", paused)
+        assert worker.run(partial(time.sleep, 0.5)).finding is None
 
 
 @pytest.mark.parametrize(("limit", "says"), [("-n 64", "open files"), ("-f 8192", "bytes in a")])

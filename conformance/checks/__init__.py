@@ -13,7 +13,7 @@ smoke
 roundtrip.contents roundtrip.uses
 protocol.futures protocol.planners protocol.locations protocol.plans
 asynchronous.snapshots asynchronous.futures asynchronous.sequences
-distributed s3.objects
+distributed.round_trips distributed.errors distributed.uncoordinated s3.objects
 crash.interrupted crash.debris crash.damage crash.guarantees crash.large s3.wire
 protocol.history roundtrip.amounts protocol.timing
 manager.resume manager.background manager.crashes manager.retention manager.recovery

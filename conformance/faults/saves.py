@@ -1,4 +1,4 @@
-"""The scenarios of a backend: a first save, an overwrite, and a load."""
+"""The scenarios of a backend: first saves and overwrites."""
 
 import os
 from collections import Counter
@@ -15,13 +15,13 @@ from conformance.drivers.attempts import Attempt
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import stepped
 from conformance.faults.scenario import CleanRun, Scenario, clean_run
-from conformance.findings import NotRun, Raised, Violation, raised
+from conformance.findings import NotRun, Raised, Violation
 from conformance.media import Feature, hook
 from conformance.media.operations import Effect, Fault
 from conformance.process import channel
 from conformance.process.jobs import Job
 from conformance.results import Outcome, Restart
-from conformance.states.comparison import differing, fates, must_equal, poisoned
+from conformance.states.comparison import differing, fates, poisoned
 from conformance.states.generations import State, generation
 from conformance.states.shards import sharded
 from conformance.states.tensors import noise, values
@@ -349,70 +349,3 @@ class AsyncSave(LiveSave):
 
     def most(self, what: str) -> int:
         return self.driver.amount(profiles.ASYNC_WRITE_ERRORS)
-
-
-class Load(Save):
-    """A load, in a new process each time, where no cache can spare it a request."""
-
-    fails_reads = only_reads = True
-
-    @property
-    def title(self) -> str:
-        return f"a load on {self.world} ranks" if self.world else "a load"
-
-    def prepare(self, folder: Location) -> None:
-        def overwrites() -> bool:
-            self.driver.save(self.state(1), at := self.driver.location())
-            return self.driver.try_save(self.new, at) is None
-
-        if self.driver.remembered("overwrites", overwrites):  # for a reader that falls back
-            self.driver.save(self.state(1), folder / LOCATION)
-        self.driver.save(self.new, folder / LOCATION)
-
-    def wants(self, fault: Fault) -> bool:
-        if fault.rare:
-            return fault.action == "truncated" or self.driver.amount(profiles.TRIES_EVERY_FAULT)
-        return fault.rank is not None or super().wants(fault)
-
-    def act(self, folder: Location, fault: Fault | None) -> Attempt:
-        if (error := self.driver.try_load(target := poisoned(self.new), folder / LOCATION)) is None:
-            wrong = fates(target, self.new, None) if differing(self.new, target) else {}
-            got = Restart.WRONG if wrong else Restart.NEW
-            story = "The load returned wrong data without an error."
-            return Attempt(value=Reloaded(got, True, story, wrong))
-        refusal = raised(Outcome.REFUSED, "The load", error)
-        return Attempt(refusal, Reloaded(Restart.UNLOADABLE, True, str(refusal), {}, refusal.error))
-
-    def verify(self, clean: CleanRun) -> None:
-        clean.value.must_be(Restart.NEW)
-
-
-class LoadOnRanks(Load):
-    """All ranks load everything, and one of them meets the error."""
-
-    @property
-    def all_ranks_must_raise(self) -> bool:
-        return not self.driver.adapter.load  # only dcp's own promises to raise on every rank
-
-    def act(self, folder: Location, fault: Fault | None) -> Attempt:
-        try:
-            reader = self.driver.reader(folder / LOCATION)
-        except Violation as refusal:  # a constructor may read, before the ranks have met
-            return Attempt(replace(refusal), early=True)
-        if (error := self.driver.try_load(target := poisoned(self.new), None, reader)) is not None:
-            channel.doing("cleaning up after a load")
-            return Attempt(raised(Outcome.REFUSED, "The load", error))
-        must_equal(self.new, target)
-        return Attempt()
-
-    def verify(self, clean: CleanRun) -> None:
-        """`act` has compared what each rank loaded."""
-
-    def wants(self, fault: Fault) -> bool:
-        """Only lasting errors. If one rank's first `read_metadata` fails and its second does not,
-        torch takes the checkpoint for that rank's own, and leaves the others waiting."""
-        is_last_rank = fault.rank == self.world - 1 and fault.action == "EIO"
-        return fault.may_hit_a_read and fault.lasting and (is_last_rank or fault.rank is None)
-
-    def most(self, what: str) -> int:
-        return self.driver.amount(profiles.READ_ERRORS_ON_RANKS)

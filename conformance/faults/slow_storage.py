@@ -6,7 +6,8 @@ from dataclasses import replace
 from conformance import profiles
 from conformance.adapter import Location
 from conformance.drivers.attempts import Attempt
-from conformance.faults.saves import LOCATION, Load, Save
+from conformance.faults.loads import Load
+from conformance.faults.saves import LOCATION, Save
 from conformance.faults.scenario import CleanRun, Series
 from conformance.media.operations import LAG, Effect, Fault
 from conformance.process.agent import sleep

@@ -5,7 +5,8 @@ from conformance.drivers.backend import BackendDriver
 from conformance.faults.damage import unreadable_files
 from conformance.faults.errors import failed_requests, failed_writes
 from conformance.faults.kills import kills
-from conformance.faults.saves import Load, Reloaded, failing_saves, first_saves
+from conformance.faults.loads import Load
+from conformance.faults.saves import Reloaded, failing_saves, first_saves
 from conformance.faults.sweep import SHARED, UNTOUCHED, Trial, sweep
 from conformance.media import Feature
 from conformance.results import Restart

@@ -9,7 +9,8 @@ from conformance.checks.crash.interrupted import raises_or_is_exact, whole_or_ab
 from conformance.checks.s3 import s3_check
 from conformance.drivers.backend import BackendDriver
 from conformance.faults.errors import failed_requests, failed_writes
-from conformance.faults.saves import LiveSave, Load, Reloaded
+from conformance.faults.loads import Load
+from conformance.faults.saves import LiveSave, Reloaded
 from conformance.faults.scenario import CleanRun, clean_run
 from conformance.faults.sweep import Trial, sweep
 from conformance.findings import NotRun, require

@@ -1,0 +1,1 @@
+"""Saves and loads on several gloo processes."""

@@ -28,7 +28,7 @@ from cosmic_ray.operators.operator import Operator
 from cosmic_ray.plugins import get_operator, operator_names
 
 import reference_impl
-from conformance.drivers.hooks import FailAt, before
+from conformance.drivers.hooks import PlannerError
 from conformance.errors import UsageError
 from conformance.results import Status
 from conformance.run.host import Host
@@ -79,7 +79,7 @@ def lines_reached(writer: Any, reader: Any) -> set[tuple[str, int]]:
         return note
 
     state = {"a": torch.ones(3, 2).t(), "b": torch.ones(9)[2:], "step": 1}
-    failing = before(dcp.DefaultSavePlanner(), "resolve_data", FailAt("b"))
+    failing = PlannerError("b").attach(dcp.DefaultSavePlanner())
     with tempfile.TemporaryDirectory() as folder:
         threading.settrace(note)
         sys.settrace(note)

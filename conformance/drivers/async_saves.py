@@ -11,9 +11,8 @@ from torch.distributed.checkpoint.staging import AsyncStager
 
 from conformance.adapter import Location, takes
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.hooks import before
+from conformance.drivers.hooks import PlannerError, before
 from conformance.findings import Difference, NotRun, Violation
-from conformance.media.operations import INJECTED
 from conformance.process import channel, events
 from conformance.process.gates import Gate, eventually
 from conformance.states.comparison import frozen, leaves, must_equal, poisoned, same
@@ -34,25 +33,22 @@ class Hold:
     go: Gate
     where: str
     patience: float | None
-    fail: bool
+    error: PlannerError | None
     spared: tuple[int, int] | None  # a process and thread that never wait
-    last: str = ""
 
     def attach(self, planner: Any) -> Any:
         before(planner, "set_up_planner", self.at_start)
-        before(planner, "finish_plan", self.at_plan)
+        if self.error:
+            before(planner, "finish_plan", self.error.at_plan)
         return before(planner, "resolve_data", self.at_item)
 
     def at_start(self, _: object) -> None:
         self.wait(self.where == "start")
 
-    def at_plan(self, plan: dcp.SavePlan) -> None:
-        self.last = plan.items[-1].index.fqn if plan.items else ""
-
     def at_item(self, item: dcp.WriteItem) -> None:
         self.wait(self.where == "item" or self.spared is not None)
-        if self.fail and item.index.fqn == self.last:
-            raise RuntimeError(INJECTED)
+        if self.error:
+            self.error.at_item(item)
 
     def wait(self, here: bool) -> None:
         if here and _thread() != self.spared:
@@ -168,7 +164,8 @@ def begin(
     if stages or own:
         channel.record(events.OwnStaging())
     expected = frozen(_expanded(state))
-    held = Hold(backend.gate(), backend.gate(), hold, patience, fail, _thread() if own else None)
+    fault, spared = PlannerError() if fail else None, _thread() if own else None
+    held = Hold(backend.gate(), backend.gate(), hold, patience, fault, spared)
     if fail or takes(backend.adapter, "async_save", "planner"):
         options["planner"] = held.attach(backend.save_planner())
     backend.require_options("async_save", options)

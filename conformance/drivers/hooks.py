@@ -1,29 +1,64 @@
 """Watch the steps of a save or a load from outside the backend."""
 
 import functools
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 
 from conformance.media.operations import INJECTED
+from conformance.process.interleaving import let_others_run
 
 T = TypeVar("T")
 
+_IDLE_POLLS = 30  # a thread may open a connection on its way to an item
+
 
 @dataclass
-class FailAt:
-    """A hook that raises at one key, or with None at every key."""
+class PlannerError:
+    """Has a planner raise at `key`, or by default at the last item of its plan.
+
+    Where the calling thread shares the items with worker threads, it is chance which of them gets
+    that key. The error then goes to a worker's first item, since only there can it be lost.
+    """
 
     key: str | None = None
     fired: bool = False
+    _caller: int = 0
+    _arrived: dict[int, str] = field(default_factory=dict)  # each thread's first key
+    _choices: list[str] = field(default_factory=list)  # the first one counts
 
-    def __call__(self, item: dcp.WriteItem | dcp.ReadItem) -> None:
-        index = item.index if isinstance(item, dcp.WriteItem) else item.dest_index
-        if self.key in (None, index.fqn):
-            self.fired = True
+    def attach(self, planner: T) -> T:
+        before(planner, "finish_plan", self.at_plan)
+        method = "commit_tensor" if isinstance(planner, dcp.LoadPlanner) else "resolve_data"
+        return before(planner, method, self.at_item)
+
+    def at_plan(self, plan: dcp.SavePlan | dcp.LoadPlan) -> None:
+        self._caller = threading.get_ident()
+        if self.key is None and plan.items:
+            self.key = _key_of(plan.items[-1])
+
+    def at_item(self, item: dcp.WriteItem | dcp.ReadItem) -> None:
+        if not self._choices:
+            self._choices.append(self._choose(_key_of(item)))
+        if _key_of(item) == self._choices[0]:
+            self.key, self.fired = self._choices[0], True
             raise RuntimeError(INJECTED)
+
+    def _choose(self, first_key: str) -> str:
+        self._arrived[threading.get_ident()] = first_key
+        if threading.active_count() > 1:
+            let_others_run(_IDLE_POLLS)
+        workers = dict(self._arrived)
+        if workers.pop(self._caller, None) and workers:
+            return min(workers.values())
+        return self.key or first_key
+
+
+def _key_of(item: dcp.WriteItem | dcp.ReadItem) -> str:
+    return (item.index if isinstance(item, dcp.WriteItem) else item.dest_index).fqn
 
 
 def before(planner: T, method: str, hook: Callable[[Any], object]) -> T:

@@ -1,6 +1,7 @@
-"""Planners that cut plain tensors up, as sharding would, in a single process."""
+"""Planners that give a backend other items than the default ones do, in a single process."""
 
 import dataclasses
+import io
 import itertools
 from typing import Any
 
@@ -56,3 +57,15 @@ class Tiling(dcp.DefaultLoadPlanner):
             dataclasses.replace(item, dest_offsets=start, storage_offsets=start, lengths=lengths)
             for start, lengths in boxes
         ]
+
+
+class RawBytes(dcp.DefaultSavePlanner):
+    """Hands over values of type `bytes` as they are, with no torch.save around them."""
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+        return io.BytesIO(self.state_dict[write_item.index.fqn])
+
+
+class RawBytesBack(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        self.original_state_dict[read_item.dest_index.fqn] = value.read()

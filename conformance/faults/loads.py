@@ -7,11 +7,12 @@ from conformance.adapter import Location
 from conformance.drivers.attempts import Attempt
 from conformance.faults.saves import LOCATION, Reloaded, Save
 from conformance.faults.scenario import CleanRun
-from conformance.findings import Violation, raised
+from conformance.findings import Violation, raised, require
 from conformance.media.operations import Fault
 from conformance.process import channel
 from conformance.results import Outcome, Restart
 from conformance.states.comparison import differing, fates, must_equal, poisoned
+from conformance.states.shards import sharded
 
 
 class Load(Save):
@@ -79,3 +80,14 @@ class LoadOnRanks(Load):
 
     def most(self, what: str) -> int:
         return self.driver.amount(profiles.READ_ERRORS_ON_RANKS)
+
+
+class SaveAndLoadOnRanks(Save):
+    """After the save each rank loads only its own shards, so a damaged file may hit just one."""
+
+    def restart(self, folder: Location) -> Reloaded:
+        at = folder / LOCATION
+        loads = self.driver.ranks(self.world, lambda: self.reload(at, sharded(self.new)))
+        raises = {each.error is not None for each in loads}
+        require(len(raises) == 1, "The load raised on one rank, and returned on another.")
+        return next((each for each in loads if each.got is Restart.WRONG), loads[0])

@@ -7,18 +7,16 @@ import dis
 import functools
 import os
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from conformance.process.agent import tracing
+from conformance.process.interleaving import let_others_run
 
-_POLL_SECONDS, _LONGEST_SECONDS = 0.001, 1.0  # the others may spin until this one goes on
 _SHARED_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
 
 
@@ -91,20 +89,4 @@ class Preemption:
         if _point(frame, event) == self.point and not self.fired:
             self.visits.append(me := threading.get_native_id())
             if self.fired and self.visits[self.visit - 1] == me:
-                self._let_others_run(me)
-
-    def _let_others_run(self, me: int) -> None:
-        idle, deadline = 0, time.monotonic() + _LONGEST_SECONDS
-        while idle < self.idle_polls and time.monotonic() < deadline:
-            before = self.events
-            time.sleep(_POLL_SECONDS)
-            others = (each for each in map(int, os.listdir("/proc/self/task")) if each != me)
-            idle = 0 if any(map(_can_run, others)) or self.events != before else idle + 1
-
-
-def _can_run(thread: int) -> bool:
-    """Whether a thread is runnable. The kernel is asked, so that a busy machine changes nothing."""
-    with suppress(OSError):
-        status = Path(f"/proc/self/task/{thread}/stat").read_bytes()
-        return status.rpartition(b") ")[2][:1] in (b"R", b"D")
-    return False
+                let_others_run(self.idle_polls, lambda: self.events)

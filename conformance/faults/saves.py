@@ -1,6 +1,7 @@
 """The scenarios of a backend: first saves and overwrites."""
 
 import os
+import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,11 +10,12 @@ from typing import Any, ClassVar
 import torch
 
 from conformance import profiles
-from conformance.adapter import Location, takes
+from conformance.adapter import Location, takes, takes_any_planner
 from conformance.drivers.async_saves import begin
 from conformance.drivers.attempts import Attempt
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.hooks import stepped
+from conformance.drivers.planners import RawBytes, RawBytesBack
 from conformance.faults.scenario import CleanRun, Scenario, clean_run
 from conformance.findings import NotRun, Raised, Violation
 from conformance.media import Feature, hook
@@ -189,9 +191,9 @@ class Save(Scenario[Reloaded]):
     def must_restart(self, folder: Location) -> None:
         self.reload(folder / LOCATION, self.new).must_be(Restart.NEW, Restart.OLD)
 
-    def reload(self, at: Location, new: State) -> Reloaded:
+    def reload(self, at: Location, new: State, **options: Any) -> Reloaded:
         committed, old = self.driver.is_committed(at), self.state(1) if self.overwrite else None
-        if (error := self.driver.try_load(target := poisoned(new), at)) is not None:
+        if (error := self.driver.try_load(target := poisoned(new), at, **options)) is not None:
             got = Restart.UNLOADABLE if committed or old else Restart.NOTHING
             found = Raised.of(error)
             return Reloaded(got, committed, f"A fresh reader raised {found}.", error=found)
@@ -247,6 +249,32 @@ class SaveInNewFolder(Save):
 
     def _parent(self, folder: Location) -> Location:
         return folder if self.premade else folder / "run"
+
+
+class SaveOfBytes(Save):
+    """A save of a value that is no tensor. If the target takes any planner, it is no archive."""
+
+    @property
+    def title(self) -> str:
+        return "a first save of a plain value"
+
+    def state(self, number: int) -> State:
+        return {"note": random.Random(number).randbytes(1024).hex().encode()}
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [torch.tensor(list(self.new["note"]), dtype=torch.uint8)]
+
+    def prepare(self, folder: Location) -> None:
+        """It has no neighbours."""
+
+    def act(self, folder: Location, fault: Fault | None) -> None:
+        self.driver.save(self.new, folder / LOCATION, **self._planner(RawBytes))
+
+    def reload(self, at: Location, new: State, **options: Any) -> Reloaded:
+        return super().reload(at, new, **self._planner(RawBytesBack))
+
+    def _planner(self, kind: type) -> dict[str, Any]:
+        return {"planner": kind()} if takes_any_planner(self.driver.adapter) else {}
 
 
 class LiveSave(Save):

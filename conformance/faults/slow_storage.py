@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 from conformance import profiles
 from conformance.adapter import Location
@@ -14,14 +15,19 @@ from conformance.process.agent import sleep
 
 
 def lags(clean: CleanRun) -> Iterator[Series]:
-    """Delay each operation that runs beside other work, and so can be overtaken."""
-    fault_points = [
-        replace(point, certain=point.position == 1)
+    """Delay each operation that runs beside other work, and so can be overtaken.
+
+    If none is seen to, native threads may still overtake the calling thread's first one. That is
+    tried in the small scenarios.
+    """
+    seen = {
+        replace(point, certain=point.position == 1): point.operation.background
         for point in clean.fault_points
-        if point.operation
-        and point.operation.background
-        and (point.effect is not Effect.STEP or point.operation.verb == "item")
-    ]
+        if point.operation and (point.effect is not Effect.STEP or point.operation.verb == "item")
+    }
+    fault_points = [point for point, background in seen.items() if background]
+    if not fault_points and not cast(Save, clean.scenario).kibibytes:
+        fault_points = list(seen)[:1]
     most = clean.driver.amount(profiles.LAGS)
     stores = sorted(
         fault_points, key=lambda point: (not point.certain, point.last and point.nth == 1)

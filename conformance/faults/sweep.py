@@ -80,10 +80,12 @@ def sweep(
     otherwise: str = UNTOUCHED,
     timelines: bool = False,
     stop_early: bool = False,
-) -> None:
+) -> bool:
     """Apply `rule` to each trial that `where` picks, and raise the worst violation.
 
-    If there is no such trial, the check is not run, for the reason `otherwise`, if any.
+    If there is no such trial, the check is not run, for the reason `otherwise`. With no such
+    reason, False is returned.
+
     With `timelines`, the result gets those, and the sweep goes on after a violation, in case there
     is silent wrong data. `stop_early` is for trials that no other check judges: the rest of them
     are then left out once this check has failed.
@@ -110,6 +112,7 @@ def sweep(
     raise_worst(violations)
     if unfired or (otherwise and not judged):
         raise never_fired(unfired[0]) if unfired else NotRun(otherwise)
+    return judged
 
 
 def clean_runs(scenarios: Iterable[Scenario[Any]]) -> Iterator[CleanRun]:

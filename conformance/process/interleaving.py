@@ -1,16 +1,20 @@
 """Order threads that no gate can reach: run one in the middle of another's I/O, or last."""
 
 import io
+import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from conformance.process.agent import tracing
 
+_POLL_SECONDS, _LONGEST_SECONDS = 0.001, 1.0  # the others may spin until this one goes on
 # The moments at which a buffer holds data, or a file a position, that is about to be used.
 _MOMENTS = {
     "c_call": {"write", "writev", "pwrite", "pwritev", "send", "sendall", "tofile"},
@@ -85,3 +89,21 @@ def other_threads_last(patience: float) -> Iterator[None]:
     finally:
         threading.setprofile(None)
         go.set()
+
+
+def let_others_run(idle_polls: int, progress: Callable[[], int] = int) -> None:
+    """Hold this thread until no other can run, and `progress` stands still, for so many polls."""
+    me, idle, deadline = threading.get_native_id(), 0, time.monotonic() + _LONGEST_SECONDS
+    while idle < idle_polls and time.monotonic() < deadline:
+        before = progress()
+        time.sleep(_POLL_SECONDS)
+        others = (each for each in map(int, os.listdir("/proc/self/task")) if each != me)
+        idle = 0 if any(map(_can_run, others)) or progress() != before else idle + 1
+
+
+def _can_run(thread: int) -> bool:
+    """Whether a thread is runnable. The kernel is asked, so that a busy machine changes nothing."""
+    with suppress(OSError):
+        status = Path(f"/proc/self/task/{thread}/stat").read_bytes()
+        return status.rpartition(b") ")[2][:1] in (b"R", b"D")
+    return False

@@ -150,6 +150,8 @@ def fates(loaded: State, new: State, old: State | None) -> dict[str, str]:
     news, olds = dict(leaves(new)), dict(leaves(old or {}))
     told = {}
     for key, got in leaves(loaded):
+        if not isinstance(news[key], torch.Tensor):
+            continue
         candidates = [("new", news[key]), ("old", olds.get(key))]
         candidates += [("untouched", _inverse(news[key]))]
         candidates += [(f"mixed (it holds the new {k!r})", v) for k, v in news.items()]

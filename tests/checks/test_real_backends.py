@@ -73,6 +73,7 @@ def test_a_correct_backend_of_another_design_raises_no_alarm(report_of, name):
     ("target", "check", "status", "outcome", "says"),
     [
         ("filesystem-threads", "crash.failed-write-is-reported", "fail", "unloadable", "KeyError"),
+        ("filesystem-threads", "async.failure-reaches-future", "fail", "unloadable", "succeeded"),
         ("filesystem-threads", "crash.retry-survives-cleanup", "fail", "wrong-data", "returned"),
         ("huggingface", "roundtrip.non-tensor-values", "fail", "unloadable", "The load raised"),
         ("huggingface", "roundtrip.conjugate-views", "fail", "wrong-data", "(1+2j)"),

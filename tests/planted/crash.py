@@ -7,6 +7,7 @@ import shutil
 import threading
 
 import torch.distributed as dist
+from torch.distributed.checkpoint.planner import LoadItemType
 
 from reference_impl import ReferenceReader, ReferenceWriter
 from reference_impl.errors import CorruptCheckpointError
@@ -15,6 +16,7 @@ from tests.planted import breaks
 from tests.planted.parts import (
     FixedNames,
     Forgiving,
+    Proxy,
     WithStore,
     done,
     folder_of,
@@ -198,6 +200,25 @@ class VerifiesOnlySmallItems(NeverVerifies):
     def _fetch(self, source, extent, data, what):
         fetch = ReferenceReader._fetch if len(data) < 100_000 else NeverVerifies._fetch
         fetch(self, source, extent, data, what)
+
+
+@breaks("crash.corruption-is-detected", "wrong-data", "plain value.*bit flipped")
+class VerifiesOnlyTensors(ReferenceReader):
+    def _transfer(self, source, extent, data, items, planner):
+        if items[0].type is not LoadItemType.BYTE_IO:
+            return super()._transfer(source, extent, data, items, planner)
+        source.readinto(data)
+        return planner.load_bytes(items[0], io.BytesIO(data))
+
+
+@breaks("crash.missing-data-is-noticed", "wrong-data", "plain value.*was deleted")
+class TakesValuesForOptional(ReferenceReader):
+    def read_data(self, plan, planner):
+        values = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
+        with contextlib.suppress(FileNotFoundError):
+            super().read_data(Proxy(plan, items=values), planner)
+        tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
+        return super().read_data(Proxy(plan, items=tensors), planner)
 
 
 @breaks("crash.failed-overwrite-keeps-old", "unloadable", "An overwrite")

@@ -1,17 +1,20 @@
 """Faults that only the right size, count, time, schedule or user brings out."""
 
+import ctypes
 import os
 import pickle
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from reference_impl import ReferenceReader, ReferenceWriter
-from tests.planted import breaks
+from tests.correct import native
+from tests.planted import breaks, plant
 from tests.planted.parts import Altering, Proxy, done
 
 
@@ -176,6 +179,32 @@ class KeepsItsClientInTheError(ReferenceReader):
         except OSError as error:
             error.client = threading.Lock()
             raise
+
+
+class ReadsNatively(native.NativeReader):
+    """No hook sees its reads, and its errors hold the library's handle."""
+
+    def manifest(self, rank):
+        return self.read("manifest")
+
+    def fetch(self, blob):
+        name, offset = blob.address
+        return self.read(name)[offset : offset + blob.size]
+
+    def read(self, name):
+        try:
+            descriptor = native.call(native.libc.open, Path(self.path, name), os.O_RDONLY)
+        except OSError as error:
+            error.library = native.libc
+            raise
+        buffer = ctypes.create_string_buffer(1 << 20)
+        size = native.call(native.libc.read, descriptor, buffer, len(buffer))
+        native.call(native.libc.close, descriptor)
+        return buffer.raw[:size]
+
+
+reads_natively = replace(native.backend, reader=lambda at: ReadsNatively(str(at)))
+plant("distributed.read-error-reaches-all", "hang", "got ELOOP", "reads_natively", timeout=8)
 
 
 @breaks("protocol.others-can-read", "unloadable", r"could not open step/.metadata \(-rw-------\)")

@@ -9,9 +9,10 @@ from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
 from conformance.drivers.planners import Tiling
 from conformance.faults.damage import flipped_bits, missing_data
-from conformance.faults.saves import LOCATION, Reloaded, Save
+from conformance.faults.saves import LOCATION, Reloaded, Save, SaveOfBytes
+from conformance.faults.scenario import clean_run
 from conformance.faults.sweep import Trial, sweep
-from conformance.findings import after
+from conformance.findings import Unsupported, Violation, after
 from conformance.media import Feature
 from conformance.results import Restart
 from conformance.states.comparison import must_equal, poisoned
@@ -23,6 +24,17 @@ def checkpoints(backend: BackendDriver) -> Iterator[Save]:
     yield from (Save(backend, world) for world in worlds)
     if backend.amount(profiles.DAMAGES_LARGE_FILES):
         yield Save(backend, kibibytes=2560)
+    if backend.amount(profiles.DAMAGES_VALUES) and _loads_undamaged(value := SaveOfBytes(backend)):
+        yield value
+
+
+def _loads_undamaged(save: Save) -> bool:
+    """If it does not, the checks of round trips say so."""
+    try:
+        clean_run(save)
+    except (Violation, Unsupported):
+        return False
+    return True
 
 
 @check(
@@ -51,9 +63,9 @@ def missing_data_is_noticed(backend: BackendDriver) -> None:
 def corruption_is_detected(backend: BackendDriver) -> None:
     """With one bit flipped in any stored file, a load raises or is still exact.
 
-    Bits are flipped inside each tensor that can be found in the file, and at even spacing. One
-    tensor has 2.5 MiB, so that a checksum of only some of its blocks is found out. What a whole
-    load refuses is also loaded in parts.
+    Bits are flipped inside each tensor or plain value that can be found in the file, and at even
+    spacing. One tensor has 2.5 MiB, so that a checksum of only some of its blocks is found out.
+    What a whole load refuses is also loaded in parts.
     """
 
     def load_in_tiles(state: State, at: Location) -> None:
@@ -65,6 +77,7 @@ def corruption_is_detected(backend: BackendDriver) -> None:
     def rule(trial: Trial[Reloaded]) -> None:
         never_wrong(trial)
         in_parts = takes_any_planner(backend.adapter) and not trial.scenario.world
+        in_parts = in_parts and not isinstance(trial.scenario, SaveOfBytes)
         if in_parts and trial.restart.got is Restart.UNLOADABLE:
             at, state = trial.put_back() / LOCATION, trial.scenario.new
             backend.in_reader_process(lambda: load_in_tiles(state, at))

@@ -1,19 +1,22 @@
 """An error on one rank is raised on all."""
 
+from typing import Any
 
 import torch.distributed as dist
 
 from conformance.checks import conditions
+from conformance.checks.crash.interrupted import never_wrong
 from conformance.checks.distributed.round_trips import own
 from conformance.checks.registry import check, on_ranks
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.hooks import FailAt
+from conformance.drivers.hooks import PlannerError
+from conformance.faults.damage import unreadable_files
 from conformance.faults.errors import failed_requests
-from conformance.faults.loads import LoadOnRanks
+from conformance.faults.loads import LoadOnRanks, SaveAndLoadOnRanks
 from conformance.faults.saves import Reloaded
-from conformance.faults.sweep import Trial, sweep
+from conformance.faults.sweep import UNTOUCHED, Trial, sweep
 from conformance.findings import Raised, Violation, after, require
-from conformance.media.operations import INJECTED
+from conformance.media import Feature
 from conformance.results import Basis, Outcome
 from conformance.states.comparison import poisoned
 
@@ -30,8 +33,8 @@ def must_tell_of_injection(error: BaseException | None, what: str, culprit: int)
         raise Violation(Outcome.OTHER, f"{story} raised only {found}.", error=found)
 
 
-def failing_on(culprit: int) -> FailAt:
-    return FailAt() if dist.get_rank() == culprit else FailAt(INJECTED)
+def failing_on(culprit: int, planner: Any) -> Any:
+    return PlannerError().attach(planner) if dist.get_rank() == culprit else planner
 
 
 @check(
@@ -47,7 +50,7 @@ def save_error_reaches_all(backend: BackendDriver) -> None:
     state = own(dist.get_rank())
     backend.round_trip(state)
     for culprit in (dist.get_world_size() - 1, 0):
-        planner = backend.save_planner(failing_on(culprit))
+        planner = failing_on(culprit, backend.save_planner())
         error = backend.try_save(state, backend.location(), planner=planner)
         must_tell_of_injection(error, "save", culprit)
     with after("After a failed save:"):
@@ -68,7 +71,7 @@ def load_error_reaches_all(backend: BackendDriver) -> None:
     state = own(dist.get_rank())
     at = backend.round_trip(state)
     for culprit in (dist.get_world_size() - 1, 0):
-        planner = backend.load_planner(failing_on(culprit))
+        planner = failing_on(culprit, backend.load_planner())
         error = backend.try_load(poisoned(state), at, planner=planner)
         must_tell_of_injection(error, "load", culprit)
 
@@ -84,11 +87,17 @@ def load_error_reaches_all(backend: BackendDriver) -> None:
     kills=True,
 )
 def read_error_reaches_all(backend: BackendDriver) -> None:
-    """If the storage fails one rank's read, the load raises on every rank, or is exact on all."""
+    """If the storage fails one rank's read, the load raises on every rank, or is exact on all.
+
+    If only native code reads, which no hook sees, each file is replaced by a link that cannot be
+    opened.
+    """
 
     def rule(trial: Trial[Reloaded]) -> None:
         story = f"{trial.attempt.error} On another rank the load returned."
         require(not (trial.attempt.error and trial.attempt.returned), story, Outcome.OTHER)
 
-    sweep([LoadOnRanks(backend, 2)], failed_requests, rule=rule, otherwise="", stop_early=True)
-    backend.trial("with no error")
+    otherwise = "" if backend.has(Feature.FOLDERS) else UNTOUCHED
+    load = LoadOnRanks(backend, 2)
+    if not sweep([load], failed_requests, rule=rule, otherwise=otherwise, stop_early=True):
+        sweep([SaveAndLoadOnRanks(backend, 2)], unreadable_files, rule=never_wrong)

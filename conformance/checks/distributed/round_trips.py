@@ -1,6 +1,5 @@
 """What several ranks have saved loads again, on them and on others."""
 
-
 import torch
 import torch.distributed as dist
 

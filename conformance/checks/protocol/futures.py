@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from conformance.checks import conditions
 from conformance.checks.registry import check
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.hooks import FailAt, Hooked
+from conformance.drivers.hooks import Hooked, PlannerError
 from conformance.findings import Violation, require
 from conformance.media import hook
 from conformance.media.injector import PATIENCE_SECONDS
@@ -127,10 +127,10 @@ def read_errors_are_raised(backend: BackendDriver) -> None:
     """An error while any item is delivered makes the load raise."""
     at = backend.saved(state := generation(1))
     for key in state:
-        fail = FailAt(key)
-        error = backend.try_load(poisoned(state), at, planner=backend.load_planner(fail))
+        fail = PlannerError(key)
+        error = backend.try_load(poisoned(state), at, planner=fail.attach(backend.load_planner()))
         require(fail.fired, f"The reader never called commit_tensor for {key!r}.")
-        story = f"The planner raised an error at {key!r}, and the load returned all the same."
+        story = f"The planner raised an error at {fail.key!r}, and the load returned all the same."
         require(error is not None, story, Outcome.WRONG_DATA)
         backend.trial(key)
 

@@ -16,7 +16,7 @@ from conformance.checks.histories import Action, History, explore
 from conformance.checks.registry import check
 from conformance.drivers.async_saves import begin
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.hooks import FailAt
+from conformance.drivers.hooks import PlannerError
 from conformance.faults.time_passing import SimulatedTime, waits
 from conformance.findings import Violation, after
 from conformance.media import Feature
@@ -61,7 +61,8 @@ class Process:
                 options["checkpoint_id"] = backend.adapter.checkpoint_id(at)
             if failing is not None:
                 keys = list(self.state)
-                options["planner"] = backend.save_planner(FailAt(keys[failing % len(keys)]))
+                fault = PlannerError(keys[failing % len(keys)])
+                options["planner"] = fault.attach(backend.save_planner())
             elif "cached plans" in way and _can_cache(backend.adapter):
                 kind = type(f"Caching{self.plans}", (dcp.DefaultSavePlanner,), {})
                 options["planner"] = kind(enable_plan_caching=True)

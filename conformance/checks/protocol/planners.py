@@ -1,7 +1,6 @@
 """A backend gets and delivers data only through the planner, and keeps what it is handed."""
 
 import dataclasses
-import io
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from conformance.checks import conditions
 from conformance.checks.registry import check
 from conformance.checks.roundtrip.contents import large_matrix
 from conformance.drivers.backend import BackendDriver
-from conformance.drivers.planners import Tiling
+from conformance.drivers.planners import RawBytes, RawBytesBack, Tiling
 from conformance.drivers.workspace import calling
 from conformance.findings import require
 from conformance.results import Basis, Outcome
@@ -182,16 +181,6 @@ def chunk_read_twice(backend: BackendDriver) -> None:
     torch's planner does this when a rank holds several shards of a tensor that was saved whole.
     """
     must_load_in_tiles(backend, matrices(), backend.round_trip(matrices()), together=True)
-
-
-class RawBytes(dcp.DefaultSavePlanner):
-    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
-        return io.BytesIO(self.state_dict[write_item.index.fqn])
-
-
-class RawBytesBack(dcp.DefaultLoadPlanner):
-    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        self.original_state_dict[read_item.dest_index.fqn] = value.read()
 
 
 @check(

@@ -14,7 +14,7 @@ from conformance.drivers.backend import BackendDriver
 from conformance.faults.preemption import Point, Preemption, finding_points
 from conformance.faults.saves import Reloaded
 from conformance.faults.slow_storage import SlowLoad, SlowSave, lags
-from conformance.faults.sweep import Trial, sweep
+from conformance.faults.sweep import UNTOUCHED, Trial, sweep
 from conformance.findings import NotRun, after
 from conformance.media import Feature
 from conformance.process.agent import tracing
@@ -119,10 +119,10 @@ def slow_storage(backend: BackendDriver) -> None:
     """
     for size in (0, several_parts(backend) >> 10):
         each = partial(sweep, otherwise="", stop_early=True)
-        each([SlowSave(backend, kibibytes=size)], lags, rule=_saved_in_time)
+        save = SlowSave(backend, kibibytes=size)
+        each([save], lags, rule=_saved_in_time, otherwise="" if size else UNTOUCHED)
         each(
             [SlowLoad(backend, kibibytes=size)],
             lags,
             rule=lambda trial: trial.attempt.value.must_not_be_wrong(),
         )
-        backend.trial(f"{size} KiB with no lag")

@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 TARGETS = ["filesystem-threads"]
 CHECKS = [
     "async.failure-reaches-future",
+    "async.process-failure-reaches-future",
+    "distributed.save-error-reaches-all",
     "crash.failed-write-is-reported",
     "crash.large-saves-are-safe",
     "protocol.any-history-loads",

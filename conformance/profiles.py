@@ -126,6 +126,7 @@ MODES_OF_A_SECOND_SAVE =     Amount(1,         2,         2,         1)
 
 # A manager's states                quick      default    thorough   remote
 FIXED_RUNS =                 Amount(1,         3,         3,         3)
+UNUSUAL_RUNS =               Amount(0,         3,         3,         3)
 THRESHOLD_STEPS =            Amount(2,         12,        99,        12)
 RESUMING_WORLD_SIZES =       Amount([2, 1],    [2, 1, 3], [2, 1, 3], [2, 1, 3])
 

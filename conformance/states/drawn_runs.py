@@ -3,9 +3,11 @@
 import collections
 import copy
 import dataclasses
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 from hypothesis import strategies as st
 from torch import nn
@@ -14,6 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from conformance.states.comparison import differing, must_equal
 from conformance.states.generations import State
 from conformance.states.stamped import Stamp
+from conformance.states.subclasses import Quantized
 from conformance.states.tensors import noise, values
 
 
@@ -21,6 +24,11 @@ from conformance.states.tensors import noise, values
 class Progress:
     step: int
     seen: list[int]
+
+
+def _spawning_generator(n: int) -> object:
+    (seeds := numpy.random.SeedSequence(1)).spawn(n)
+    return numpy.random.default_rng(seeds)
 
 
 # Each gives a value of the training loop after `n` steps.
@@ -47,7 +55,18 @@ VALUES: dict[str, Callable[[int], object]] = {
     "frozen tensor": lambda n: values([300], min(n, 1)),
     "tensor with one change": lambda n: torch.zeros(5000).index_fill(0, torch.tensor(2500), n),
 }
+# A load may refuse these, as torch.load does by default, but must not change them.
+OBJECTS: dict[str, Callable[[int], object]] = {
+    "Python generator": random.Random,
+    "torch generator": lambda n: torch.Generator().manual_seed(n),
+    "NumPy generator": _spawning_generator,
+    "array": lambda n: numpy.full((2, n + 1), n),
+    "deque": lambda n: collections.deque(range(n), maxlen=2),
+    "odd keys": lambda n: {"x.y": [{(1, 2): torch.tensor(n)}], "module": {7: n}},
+}
 TRAITS = ("frozen", "tied", "norm", "bfloat16", "layer named module", "checkpointed", "two groups")
+# Kept apart from those, since a manager that refuses one is not judged on the rest of the state.
+QUANTIZED, SAVED_COMPILED, RESUMED_COMPILED = "quantized", "saved compiled", "resumed compiled"
 OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "AdamW": lambda groups: torch.optim.AdamW(groups, amsgrad=True),
     "SGD": lambda groups: torch.optim.SGD(groups, lr=0.1, momentum=0.9),
@@ -63,6 +82,12 @@ class RunRecipe:
     values: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()  # in bytes, of further buffers of the model
 
+    @property
+    def may_be_refused(self) -> bool:
+        """Whether a load may raise, as it would with torch.load and `load_state_dict`."""
+        is_rewrapped = (SAVED_COMPILED in self.traits) != (RESUMED_COMPILED in self.traits)
+        return is_rewrapped or bool(OBJECTS.keys() & self.values)
+
     def __str__(self) -> str:
         parts = {"A model": (*self.traits, *(f"{n} bytes" for n in self.sizes[:9]))}
         parts |= {"An optimizer": (self.optimizer,), "The loop's values": self.values}
@@ -73,7 +98,8 @@ def run_recipes() -> st.SearchStrategy[RunRecipe]:
     def some(names: Any) -> st.SearchStrategy[tuple[str, ...]]:
         return st.lists(st.sampled_from([*names]), max_size=4, unique=True).map(tuple)
 
-    return st.builds(RunRecipe, some(TRAITS), st.sampled_from([*OPTIMIZERS]), some(VALUES))
+    traits = some([*TRAITS, QUANTIZED, SAVED_COMPILED, RESUMED_COMPILED])
+    return st.builds(RunRecipe, traits, st.sampled_from([*OPTIMIZERS]), some(VALUES | OBJECTS))
 
 
 class _Loop:
@@ -82,7 +108,8 @@ class _Loop:
         self.go_to(0)
 
     def go_to(self, step: int) -> None:
-        self.state: State = {"step": step} | {name: VALUES[name](step) for name in self._names}
+        makers = VALUES | OBJECTS
+        self.state: State = {"step": step} | {name: makers[name](step) for name in self._names}
 
     def state_dict(self) -> State:
         return dict(self.state)
@@ -92,10 +119,10 @@ class _Loop:
 
 
 class DrawnRun:
-    """The three states that a manager is given. Each job's objects start from its own `seed`."""
+    """The three states that a manager is given. `seed` is 0 to save, and 1 to resume."""
 
     def __init__(self, recipe: RunRecipe, seed: int) -> None:
-        torch.serialization.add_safe_globals([Progress])  # as a library does for its classes
+        torch.serialization.add_safe_globals([Progress, Quantized])  # as their libraries would
         torch.manual_seed(seed)
         traits, model = recipe.traits, nn.Module()
         first, last = nn.Linear(2, 2), nn.Linear(2, 2)
@@ -109,13 +136,17 @@ class DrawnRun:
         for number, size in enumerate(recipe.sizes):
             model.register_buffer(f"b{number}", noise(torch.uint8, [size], 99 * seed + number))
         self._model = model.bfloat16() if "bfloat16" in traits else model
+        if QUANTIZED in traits:
+            model.register_parameter("table", nn.Parameter(Quantized.full(seed + 1), False))
         trained = [each for each in model.parameters() if each.requires_grad]
         groups = [{"params": trained[:1], "lr": 0.5}, {"params": trained[1:]}]
         self._optimizer = OPTIMIZERS[recipe.optimizer](
             groups if "two groups" in traits else trained
         )
         self._loop = _Loop(recipe.values)
-        self.states = {"model": model, "optimizer": self._optimizer, "train_state": self._loop}
+        is_compiled = (RESUMED_COMPILED if seed else SAVED_COMPILED) in traits
+        given = torch.compile(model, backend="eager") if is_compiled else model
+        self.states = {"model": given, "optimizer": self._optimizer, "train_state": self._loop}
 
     def train_to(self, stamp: Stamp) -> None:
         """Train up to that step."""
@@ -160,4 +191,21 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for key, entry in entries.items():
             yield from _flat(f"{name}[{key!r}]" if name else str(key), entry)
     else:
-        yield name, value
+        yield name, _comparable(value)
+
+
+def _comparable(value: Any) -> Any:
+    """Plain data in place of an object that cannot be compared."""
+    match value:
+        case Quantized():
+            return repr(value)
+        case random.Random():
+            return "Random", value.getstate()
+        case torch.Generator():
+            return "torch.Generator", value.get_state()
+        case numpy.random.Generator():  # before NumPy 2, a copy forgets how many it has spawned
+            bits: Any = copy.deepcopy(value).bit_generator
+            return {"children spawned": bits._seed_seq.n_children_spawned, **bits.state}
+        case numpy.ndarray() | collections.deque():
+            return repr(value)
+    return value

@@ -62,6 +62,27 @@ def merged(old, new):
     return new
 
 
+@breaks("any-state-resumes", "unloadable", "does not support aten.empty_like")
+class LoadsThroughScratchTensors(Plain):
+    def read(self, folder):
+        for key, part in self.states.items():
+            state = torch.load(folder / f"{key}.pt", weights_only=False)
+            if isinstance(part, torch.nn.Module):
+                live = part.state_dict()
+                state = {name: torch.empty_like(live[name]).copy_(t) for name, t in state.items()}
+            part.load_state_dict(state)
+
+
+@breaks("any-state-resumes", "wrong-data", "model.*differs first")
+class LoadsModelsLeniently(Plain):
+    """No name of a compiled model matches one of the bare model."""
+
+    def read(self, folder):
+        for key, part in self.states.items():
+            lenient = {"strict": False} if isinstance(part, torch.nn.Module) else {}
+            part.load_state_dict(torch.load(folder / f"{key}.pt"), **lenient)
+
+
 @breaks("crash-among-overlapping-saves", "wrong-data", "slow storage.*loaded nothing")
 class MakesRoomForPendingSaves(Plain):
     """A single save leaves a whole step. Each further one that is queued takes another."""

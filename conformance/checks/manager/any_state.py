@@ -10,10 +10,24 @@ from conformance.drivers.trainer import Trainer, attempt
 from conformance.findings import after
 from conformance.profiles import MIB
 from conformance.results import Cost
-from conformance.states.drawn_runs import TRAITS, VALUES, DrawnRun, RunRecipe, run_recipes
+from conformance.states.drawn_runs import (
+    OBJECTS,
+    QUANTIZED,
+    SAVED_COMPILED,
+    TRAITS,
+    VALUES,
+    DrawnRun,
+    RunRecipe,
+    run_recipes,
+)
 from conformance.states.stamped import Stamp
 
 _STEPS = 3
+_UNUSUAL = (
+    RunRecipe((QUANTIZED,)),
+    RunRecipe((*TRAITS, SAVED_COMPILED)),
+    RunRecipe(values=tuple(name for name in OBJECTS if "generator" in name)),
+)
 
 
 def _save(manager: ManagerDriver, at: Location, recipe: RunRecipe, background: bool) -> int:
@@ -32,7 +46,9 @@ def _save(manager: ManagerDriver, at: Location, recipe: RunRecipe, background: b
 def _resume(manager: ManagerDriver, at: Location, recipe: RunRecipe, step: int) -> None:
     resumed, expected = DrawnRun(recipe, seed=1), DrawnRun(recipe, seed=0)
     (trainer := Trainer(manager.adapter, at, manager.placement, resumed)).open(2, False)
-    expected.train_to(trainer.load().must_be(Stamp(step), Stamp(step + 1)))
+    if (loaded := trainer.load()).error and recipe.may_be_refused:
+        return
+    expected.train_to(loaded.must_be(Stamp(step), Stamp(step + 1)))
     resumed.must_have_resumed(expected)
 
 
@@ -56,9 +72,10 @@ def _at_thresholds(manager: ManagerDriver) -> list[RunRecipe]:
 def any_state_resumes(manager: ManagerDriver) -> None:
     """Whatever state a manager has saved, a new job gets it back as `torch.load` would give it.
 
-    Models are drawn with frozen, tied and wrapped layers, and with buffers as large and as many as
-    the numbers in the manager's code. The loop's values grow, shrink, appear and change their types
-    over three saves. A save may refuse a state.
+    Models are drawn with frozen, tied, quantized and wrapped layers, and with buffers as large and
+    as many as the numbers in the manager's code. The loop's values grow, shrink, appear and change
+    their types over three saves. A save may refuse a state. A load may refuse only what torch would
+    by default: an object such as a random generator, or a model that is compiled in just one job.
     """
 
     def save_and_resume(recipe: RunRecipe) -> None:
@@ -72,5 +89,9 @@ def any_state_resumes(manager: ManagerDriver) -> None:
 
     names, some = [*VALUES], manager.amount(profiles.FIXED_RUNS)
     fixed = [RunRecipe(TRAITS[n::some], values=tuple(names[n::some])) for n in range(some)]
-    examples = [*fixed, *_at_thresholds(manager)]
+    examples = [
+        *fixed,
+        *_UNUSUAL[: manager.amount(profiles.UNUSUAL_RUNS)],
+        *_at_thresholds(manager),
+    ]
     for_all(manager, save_and_resume, examples, run_recipes(), count=profiles.EXAMPLES_OF_RUNS)

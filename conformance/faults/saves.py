@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from conformance import profiles
-from conformance.adapter import Location, takes, takes_any_planner
+from conformance.adapter import Location, takes
 from conformance.drivers.async_saves import begin
 from conformance.drivers.attempts import Attempt
 from conformance.drivers.backend import BackendDriver
@@ -251,12 +251,15 @@ class SaveInNewFolder(Save):
         return folder if self.premade else folder / "run"
 
 
+@dataclass(frozen=True)
 class SaveOfBytes(Save):
-    """A save of a value that is no tensor. If the target takes any planner, it is no archive."""
+    """A save of a value that is no tensor."""
+
+    raw: bool = False  # a planner hands it over with no torch.save archive around it
 
     @property
     def title(self) -> str:
-        return "a first save of a plain value"
+        return "a first save of " + ("a planner's own bytes" if self.raw else "a plain value")
 
     def state(self, number: int) -> State:
         return {"note": random.Random(number).randbytes(1024).hex().encode()}
@@ -274,7 +277,7 @@ class SaveOfBytes(Save):
         return super().reload(at, new, **self._planner(RawBytesBack))
 
     def _planner(self, kind: type) -> dict[str, Any]:
-        return {"planner": kind()} if takes_any_planner(self.driver.adapter) else {}
+        return {"planner": kind()} if self.raw else {}
 
 
 class LiveSave(Save):

@@ -202,7 +202,7 @@ class VerifiesOnlySmallItems(NeverVerifies):
         fetch(self, source, extent, data, what)
 
 
-@breaks("crash.corruption-is-detected", "wrong-data", "plain value.*bit flipped")
+@breaks("crash.corruption-is-detected", "wrong-data", "own bytes.*bit flipped")
 class VerifiesOnlyTensors(ReferenceReader):
     def _transfer(self, source, extent, data, items, planner):
         if items[0].type is not LoadItemType.BYTE_IO:

@@ -19,12 +19,13 @@ from conformance.states.comparison import must_equal, poisoned
 from conformance.states.generations import State
 
 
-def checkpoints(backend: BackendDriver) -> Iterator[Save]:
+def checkpoints(backend: BackendDriver, raw: bool = False) -> Iterator[Save]:
     worlds = backend.worlds(0, 2) if backend.amount(profiles.REPEATS_ON_RANKS) else [0]
     yield from (Save(backend, world) for world in worlds)
     if backend.amount(profiles.DAMAGES_LARGE_FILES):
         yield Save(backend, kibibytes=2560)
-    if backend.amount(profiles.DAMAGES_VALUES) and _loads_undamaged(value := SaveOfBytes(backend)):
+    value = SaveOfBytes(backend, raw=raw)
+    if backend.amount(profiles.DAMAGES_VALUES) and _loads_undamaged(value):
         yield value
 
 
@@ -65,7 +66,8 @@ def corruption_is_detected(backend: BackendDriver) -> None:
 
     Bits are flipped inside each tensor or plain value that can be found in the file, and at even
     spacing. One tensor has 2.5 MiB, so that a checksum of only some of its blocks is found out.
-    What a whole load refuses is also loaded in parts.
+    The value is in a planner's own format, which has no CRC-32 to fall back on. What a whole load
+    refuses is also loaded in parts.
     """
 
     def load_in_tiles(state: State, at: Location) -> None:
@@ -82,4 +84,4 @@ def corruption_is_detected(backend: BackendDriver) -> None:
             at, state = trial.put_back() / LOCATION, trial.scenario.new
             backend.in_reader_process(lambda: load_in_tiles(state, at))
 
-    sweep(checkpoints(backend), flipped_bits, rule=rule)
+    sweep(checkpoints(backend, raw=takes_any_planner(backend.adapter)), flipped_bits, rule=rule)

@@ -14,6 +14,7 @@ from accelerate.utils import ProjectConfiguration
 TARGETS = ["accelerate"]
 CHECKS = [
     "manager.crashed-save-is-never-chosen",
+    "manager.crash-among-overlapping-saves",
     "manager.failed-save-is-never-chosen",
     "manager.half-deleted-step-is-never-chosen",
     "manager.any-history-resumes",

@@ -19,6 +19,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 TARGETS = ["lightning", "with_lightning.py"]
 CHECKS = [
     "manager.crashed-save-is-never-chosen",
+    "manager.crash-among-overlapping-saves",
     "manager.failed-save-is-never-chosen",
     "manager.half-deleted-step-is-never-chosen",
     "manager.last-good-step-is-kept",

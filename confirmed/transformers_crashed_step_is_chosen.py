@@ -13,6 +13,7 @@ from transformers import Trainer, TrainingArguments
 TARGETS = ["transformers", "with_transformers.py"]
 CHECKS = [
     "manager.crashed-save-is-never-chosen",
+    "manager.crash-among-overlapping-saves",
     "manager.failed-save-is-never-chosen",
     "manager.any-history-resumes",
     "job.rerun-ends",

@@ -12,7 +12,7 @@ from torch.distributed._shard.sharded_tensor import Shard, init_from_local_shard
 from torch.distributed.checkpoint import HuggingFaceStorageReader, HuggingFaceStorageWriter
 
 TARGETS = ["huggingface"]
-CHECKS = ["protocol.several-chunks"]
+CHECKS = ["protocol.several-chunks", "roundtrip.thresholds", "roundtrip.combined-extremes"]
 
 
 def in_two_shards(tensor: torch.Tensor) -> Any:

@@ -49,7 +49,11 @@ def _loads_undamaged(save: Save) -> bool:
     kills=True,
 )
 def missing_data_is_noticed(backend: BackendDriver) -> None:
-    """With any one stored file missing or truncated, a load raises or is still exact."""
+    """With any one stored file missing or truncated, a load raises or is still exact.
+
+    Values are in torch's default format. Bytes in a planner's own format are not tried, and
+    `FileSystemReader` hands those to the planner even if they were cut short.
+    """
     sweep(checkpoints(backend), missing_data, rule=never_wrong)
 
 

@@ -26,6 +26,7 @@ CHECKS = [
     "protocol.reuse",
     "protocol.planner-options",
     "protocol.any-history-loads",
+    "protocol.time-passes",
     "async.failure-reaches-future",
     "async.repeated-saves",
     "async.bounded-memory",

@@ -24,6 +24,7 @@ CHECKS = [
     "distributed.idle-rank",
     "distributed.other-placement",
     "distributed.overwrite",
+    "distributed.load-error-reaches-all",
     "crash.failed-write-is-reported",
 ]
 

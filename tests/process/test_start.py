@@ -1,8 +1,10 @@
 """A fork gives what a fresh interpreter would, or else the job imports the target for itself."""
 
+import multiprocessing
 import os
 import random
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 
 import pytest
@@ -158,3 +160,25 @@ def test_forked_and_fresh_starts_give_the_same_statuses(run_checks, target, only
     forked = statuses("auto")
     assert statuses("fresh") == forked
     assert ("error", None) not in forked.values()
+
+
+def inherited():
+    return os.umask(0), os.environ.get("ADDED"), os.environ.get("PATH")
+
+
+def inherited_by_a_spawn():
+    os.umask(0o027)
+    os.environ["ADDED"] = "x" * 100_000
+    del os.environ["PATH"]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(inherited).result()
+
+
+@pytest.mark.parametrize("standby", [False, True])
+def test_a_spawn_inherits_the_environment_and_the_umask_of_the_moment(open_runner, standby):
+    def in_a_job(workspace):
+        with workspace.start(watched=True, spawns=standby) as job:
+            return job.do(inherited_by_a_spawn)
+
+    with open_runner("filesystem") as runner:
+        assert runner.in_worker(in_a_job).value == (0o027, "x" * 100_000, None)

@@ -1,19 +1,18 @@
 """Spare a `multiprocessing` spawn the seconds that importing torch takes.
 
-A standby is forked as the worker starts, so it knows nothing that the worker does later. The spawn
-protocol itself runs unchanged: all that the child is to know still has to be pickled.
+A standby is forked as the worker starts, so it knows nothing that the worker does later. Like a
+real spawn, it inherits the environment and the umask of the moment. The spawn protocol itself runs
+unchanged: all else that the child is to know still has to be pickled.
 """
 
 import fcntl
-import json
 import os
 import socket
 import sys
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
 
 from conformance.process import patches
-
-_MESSAGE_BYTES = 1 << 16
 
 
 def prepare_standby() -> None:
@@ -31,19 +30,24 @@ def prepare_standby() -> None:
     theirs.close()
 
     def take_over(program: str, descriptors: Sequence[int]) -> int:
-        with ours:
-            socket.send_fds(ours, [json.dumps([program, descriptors]).encode()], descriptors)
+        os.umask(umask := os.umask(0o022))  # reading it takes setting it
+        socket.send_fds(ours, [b"."], descriptors)
+        with Connection(ours.detach()) as line:
+            line.send((program, descriptors, dict(os.environ), umask))
         return standby
 
     patches.divert_next_spawn(take_over)
 
 
-def _stand_by(line: socket.socket) -> None:
-    with line:
-        message, received, _, _ = socket.recv_fds(line, _MESSAGE_BYTES, 64)
-    if not message:
+def _stand_by(theirs: socket.socket) -> None:
+    is_wanted, received, _, _ = socket.recv_fds(theirs, 1, 64)
+    if not is_wanted:
         return
-    program, numbers = json.loads(message)
+    with Connection(theirs.detach()) as line:
+        program, numbers, environment, umask = line.recv()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.umask(umask)
     parked = [fcntl.fcntl(each, fcntl.F_DUPFD, max(numbers) + 1) for each in received]
     for descriptor in received:
         os.close(descriptor)

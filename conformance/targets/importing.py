@@ -36,18 +36,22 @@ def resolve(name: str, folder: str, what: str = "", remedy: str = _INSTALL) -> A
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise UsageError(f"{name!r} must have the form module:attribute or file.py:attribute.")
-    try:
-        found: Any = module_of(source, folder)
-    except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
-    except ImportError as error:
-        raise UsageError(f"Cannot import {what or source}: {error}.\n{remedy}") from None
-    except BaseException as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
-        raise UsageError(f"Cannot import {what or source}: {describe(error)}{where}") from None
+
+    def imported(importing: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return importing(*arguments)
+        except UsageError as error:
+            raise UsageError(f"{source}: {error}") from None
+        except ImportError as error:
+            raise UsageError(f"Cannot import {what or source}: {error}.\n{remedy}") from None
+        except BaseException as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
+            raise UsageError(f"Cannot import {what or source}: {describe(error)}{where}") from None
+
+    found = imported(module_of, source, folder)
     for part in attribute.split("."):
-        if not hasattr(found, part):
+        if not imported(hasattr, found, part):  # a package may import a name at its first use
             public = [each for each in dir(found) if not each.startswith("_")]
             where = getattr(found, "__file__", None) or source
             require_known("attribute", [part], public, f"{where} has no such name.")

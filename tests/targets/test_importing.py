@@ -9,6 +9,13 @@ from conformance import UsageError
 SIMPLE = "roundtrip.subset"
 SOUND = "from tests.misbehaving import backend\ntarget = backend()\n"
 FAULTY = "from tests.misbehaving import doing\ntarget = doing(lambda: 1 / 0)\n"
+LAZY = """
+def __getattr__(name):
+    if name != "target":
+        raise AttributeError(name)
+    import inner
+    return inner.target
+"""
 
 
 @pytest.mark.parametrize("name", ["json", "torch", "reference_impl"])
@@ -22,6 +29,16 @@ def test_a_file_whose_package_is_hidden_by_an_installed_one_is_wrong_usage(run_c
     (tmp_path / "torch/__init__.py").write_text(SOUND)
     with pytest.raises(UsageError, match="that name is taken by"):
         run_checks(f"{tmp_path}/torch/__init__.py:target", SIMPLE)
+
+
+@pytest.mark.parametrize(
+    ("source", "says"), [("import no_such_client", "no_such_client"), ("def", "SyntaxError")]
+)
+def test_a_lazy_import_that_fails_is_wrong_usage(run_checks, tmp_path, source, says):
+    (tmp_path / "inner.py").write_text(source)
+    (tmp_path / "lazy.py").write_text(LAZY)
+    with pytest.raises(UsageError, match=f"Cannot import .*lazy.py: .*{says}"):
+        run_checks(f"{tmp_path}/lazy.py:target", SIMPLE)
 
 
 @pytest.mark.parametrize("words", [[""], [" "], ["--writer", "", "--reader", ""]])

@@ -22,7 +22,7 @@ local = Backend(
     name="reference",
     writer=lambda at: ReferenceWriter(at.uri),
     reader=lambda at: ReferenceReader(at.uri),
-    claims=_ANYWHERE,
+    claims={*_ANYWHERE, "respects-umask"},
 )
 s3 = Backend(
     name="reference-s3",

@@ -15,6 +15,8 @@ def _open(at: Location, states: dict[str, Any], keep: int, **options: Any) -> Ch
 
 
 def adapter(name: str, medium: str = "local", engine: str = "dcp") -> Manager:
+    # `durable` is measured all the same, but a claim would need strace. Only files have a umask.
+    unclaimed = {"durable"} if medium == "local" else {"durable", "respects-umask"}
     return Manager(
         name=name,
         medium=medium,
@@ -23,7 +25,7 @@ def adapter(name: str, medium: str = "local", engine: str = "dcp") -> Manager:
         export=lambda manager, step: manager.save(step, last_step=True),
         step_name="step-{}".format,
         distributed=True,
-        claims=set(Manager.guarantees) - {"durable"},  # measured; a claim would need strace
+        claims=set(Manager.guarantees) - unclaimed,
     )
 
 

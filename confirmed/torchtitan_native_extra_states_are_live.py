@@ -15,6 +15,7 @@ TARGETS = ["torchtitan-native 0.4"]
 CHECKS = [
     "manager.save-captures-the-moment",
     "manager.overlapping-saves-all-land",
+    "manager.crash-among-overlapping-saves",
     "device.manager-saves",
 ]
 

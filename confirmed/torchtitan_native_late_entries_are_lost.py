@@ -10,7 +10,7 @@ from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 from torchtitan.components.checkpointer.torch_checkpointing import TorchCheckpointingManager
 
 TARGETS = ["torchtitan-native 0.4"]
-CHECKS = ["manager.resumes-real-training"]
+CHECKS = ["manager.resumes-real-training", "manager.any-state-resumes"]
 
 
 class Progress:

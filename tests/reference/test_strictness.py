@@ -11,8 +11,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
-from reference_impl import ReferenceWriter, ResumeError
+from reference_impl import ReferenceReader, ReferenceWriter, ResumeError
 from tests.reference.places import Holder, load, local_place, named, round_trip, states_at
 from tests.reference.recipes import Accumulating, Forgetful, Progress
 from tests.reference.subclasses import quantized
@@ -215,6 +216,15 @@ def test_a_tensor_subclass_comes_back_as_it_was(disk, by):
         round_trip(disk, saved, live, async_mode="thread")
     assert repr(live["model"].table.detach()) == repr(quantized(5))
     assert repr(live["late"]) == repr(saved["late"])
+
+
+def test_a_large_tensor_subclass_is_not_taken_for_one_of_its_parts(disk):
+    saved = TwoTensor(torch.full((10_000,), 1.0), torch.full((10_000,), 2.0))
+    live = TwoTensor(torch.zeros(10_000), torch.zeros(10_000))
+    dcp.save({"pair": saved}, storage_writer=ReferenceWriter(disk.folder))
+    with torch.serialization.safe_globals([TwoTensor]):
+        dcp.load({"pair": live}, storage_reader=ReferenceReader(disk.folder))
+    assert torch.equal(live.a, saved.a) and torch.equal(live.b, saved.b)
 
 
 class Shards(torch.Tensor):
